@@ -1,1 +1,46 @@
-fn main() {}
+//! Automation for pass-agent: `cargo xtask --help`.
+
+mod build;
+mod demo;
+mod host;
+mod lint;
+mod setup;
+mod test;
+mod vm;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask", about = "Set-up, VMs, tests and benchmarks of pass-agent")]
+enum Task {
+    /// Install the build tools and download the test kernels
+    Setup,
+    /// Run a shell or a command in a guest that sees this machine's files
+    Vm(vm::Args),
+    /// Run the unit tests, then the end-to-end tests in VMs
+    Test(test::Args),
+    /// Show the gate at work in a VM, with curl and mock servers
+    Demo(demo::Args),
+    /// Check formatting, types, clippy lints and shell scripts
+    Lint,
+}
+
+fn main() -> ExitCode {
+    run(Task::parse()).unwrap_or_else(|error| {
+        eprintln!("xtask: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn run(task: Task) -> Result<ExitCode> {
+    match task {
+        Task::Setup => setup::run().map(|()| ExitCode::SUCCESS),
+        Task::Vm(args) => vm::run(args),
+        Task::Test(args) => Ok(test::run(&args)),
+        Task::Demo(args) => demo::run(&args),
+        Task::Lint => lint::run().map(|()| ExitCode::SUCCESS),
+    }
+}

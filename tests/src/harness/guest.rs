@@ -1,0 +1,130 @@
+//! The machine that tests run on. It is thrown away afterwards, so they may do anything to it.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::{env, fs, io, process, thread};
+
+use crate::{Cgroup, sh};
+
+/// The binary under test, where every user can run it.
+pub const AGENT: &str = "/tmp/pass-tests/pass-agent";
+/// This binary, likewise.
+pub const TESTS: &str = "/tmp/pass-tests/pass-tests";
+/// In a power-cut test, the ext4 filesystem that both boots see.
+pub const DISK: &str = "/run/disk";
+
+pub(crate) const HOME: &str = "/tmp/pass-tests";
+
+/// Readies a fresh guest, and refuses to go on anywhere else.
+pub fn prepare(agent: &str) {
+    assert_is_guest();
+    fs::create_dir_all(HOME).unwrap();
+    // Copies start faster, and do not change when the host rebuilds.
+    fs::copy(agent, AGENT).unwrap_or_else(|error| panic!("cannot copy {agent}: {error}"));
+    fs::copy(env::current_exe().unwrap(), TESTS).unwrap();
+    Cgroup::for_process(process::id()).enter();
+}
+
+pub(crate) fn assert_is_guest() {
+    let command_line = fs::read_to_string("/proc/cmdline").unwrap();
+    assert!(command_line.contains("pass_agent.guest"), "this runs only in a guest of cargo xtask");
+}
+
+/// A name that nothing else in this boot has.
+pub fn unique(stem: &str) -> String {
+    static NEXT: AtomicU32 = AtomicU32::new(0);
+    format!("{stem}-{}-{}", process::id(), NEXT.fetch_add(1, Ordering::Relaxed))
+}
+
+/// An unused path, free of spaces, on tmpfs.
+pub fn scratch(stem: &str) -> String {
+    format!("{HOME}/{}", unique(stem))
+}
+
+/// Writes a scratch file and returns its path.
+pub fn file(contents: impl AsRef<[u8]>) -> String {
+    let path = scratch("file");
+    fs::write(&path, contents).unwrap();
+    path
+}
+
+/// Gives the loopback interface another address, such as `fd00:1::1`.
+pub fn add_address(address: &str) {
+    let flags = if address.contains(':') { "nodad" } else { "" };
+    sh(&format!("ip address replace {address} dev lo {flags}"));
+}
+
+/// Sends a signal to one process.
+#[track_caller]
+pub fn signal(pid: u32, signal: i32) {
+    // SAFETY: kill takes no pointers.
+    let result = unsafe { libc::kill(pid as i32, signal) };
+    assert_eq!(result, 0, "cannot signal {pid}: {}", io::Error::last_os_error());
+}
+
+/// Stops the guest at once. Whatever was not synced is lost.
+pub fn power_cut() -> ! {
+    assert_is_guest();
+    fs::write("/proc/sysrq-trigger", "b").unwrap();
+    loop {
+        thread::park();
+    }
+}
+
+/// The wall clock moved by some seconds, until this is dropped. The test must run alone.
+pub struct ClockJump(i64);
+
+impl ClockJump {
+    pub fn by(seconds: i64) -> Self {
+        shift_clock(seconds);
+        Self(seconds)
+    }
+}
+
+impl Drop for ClockJump {
+    fn drop(&mut self) {
+        shift_clock(-self.0);
+    }
+}
+
+fn shift_clock(seconds: i64) {
+    assert_is_guest();
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: both calls get a pointer to a live timespec.
+    let result = unsafe {
+        libc::clock_gettime(libc::CLOCK_REALTIME, &mut time);
+        time.tv_sec += seconds;
+        libc::clock_settime(libc::CLOCK_REALTIME, &time)
+    };
+    assert_eq!(result, 0, "cannot set the clock: {}", io::Error::last_os_error());
+}
+
+/// A small filesystem that a test can fill.
+pub struct SmallDisk {
+    pub path: String,
+}
+
+impl SmallDisk {
+    pub fn new(megabytes: u32) -> Self {
+        let path = scratch("disk");
+        sh(&format!("mkdir {path}; mount -t tmpfs -o size={megabytes}m tmpfs {path}"));
+        Self { path }
+    }
+
+    /// Takes all the space that is left.
+    pub fn fill(&self) {
+        let mut filler = fs::File::create(format!("{}/filler", self.path)).unwrap();
+        let error = io::copy(&mut io::repeat(1), &mut filler).unwrap_err();
+        assert_eq!(error.kind(), io::ErrorKind::StorageFull);
+    }
+
+    /// Gives back what [`fill`](Self::fill) took.
+    pub fn free(&self) {
+        fs::remove_file(format!("{}/filler", self.path)).unwrap();
+    }
+}
+
+impl Drop for SmallDisk {
+    fn drop(&mut self) {
+        let _ = process::Command::new("umount").args(["--lazy", &self.path]).status();
+    }
+}

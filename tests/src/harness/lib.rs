@@ -1,0 +1,34 @@
+//! The harness of the end-to-end tests.
+//!
+//! A test is a plain function that panics to fail. It runs as root in a guest, in a process,
+//! cgroup and scratch directory of its own, and whatever it started is killed when it ends.
+//! Harness functions panic too, with the evidence, so tests hold no error handling.
+//!
+//! | to | use |
+//! | --- | --- |
+//! | register a test, with its boot and deadline | [`test()`], [`Test`] |
+//! | drive the daemon and the command line | [`Node`], [`Reply`] |
+//! | confine processes and give them passes | [`Session`], [`Cgroup`], [`Pass`] |
+//! | make system calls from inside a session | [`Probe`] |
+//! | see what really arrived | [`Server`] |
+//! | wait | [`wait_until`] |
+//! | change the guest's clock, disks, addresses or power | [`guest`] |
+
+mod cgroup;
+mod command;
+pub mod guest;
+mod node;
+pub mod probe;
+pub mod runner;
+mod server;
+mod session;
+mod wait;
+
+pub use cgroup::Cgroup;
+pub use command::{Reply, Run, sh};
+pub use node::Node;
+pub use probe::{DENIED, Errno, Op, Probe};
+pub use runner::{Test, test};
+pub use server::Server;
+pub use session::{Pass, Receipts, Session};
+pub use wait::{PATIENCE, wait_until};

@@ -1,0 +1,190 @@
+use std::fs::{self, File};
+use std::os::unix::net::UnixStream;
+use std::process::{Child, Command};
+use std::thread;
+
+use serde_json::Value;
+
+use crate::command::code_of;
+use crate::{Cgroup, Probe, Receipts, Reply, Run, Session, guest, wait_until};
+
+/// One installation of pass-agent, under a `--root` of its own.
+///
+/// Arguments are given as one string and split at white space.
+pub struct Node {
+    pub root: String,
+    daemon: Option<Child>,
+    shared: bool,
+}
+
+impl Node {
+    /// The running node, with default settings, that tests share because a first start is slow.
+    /// Leave its daemon and configuration alone, and expect other sessions on it.
+    pub fn shared() -> Self {
+        let mut node = Self::at(&format!("{}/shared", guest::HOME));
+        node.shared = true;
+        let turn = File::create(format!("{}.lock", node.root)).unwrap();
+        turn.lock().unwrap();
+        if !node.is_listening() {
+            node.start();
+        }
+        node
+    }
+
+    /// A running node of the test's own, with this `config.toml`.
+    pub fn with_config(config: &str) -> Self {
+        let mut node = Self::stopped();
+        node.configure(config);
+        node.start();
+        node
+    }
+
+    /// A running node of the test's own, with default settings.
+    pub fn running() -> Self {
+        Self::with_config("")
+    }
+
+    /// A node with no state and no daemon yet.
+    pub fn stopped() -> Self {
+        Self::at(&guest::scratch("node"))
+    }
+
+    /// A node with no daemon yet, on whatever state `root` holds.
+    pub fn at(root: &str) -> Self {
+        fs::create_dir_all(root).unwrap();
+        Self { root: root.into(), daemon: None, shared: false }
+    }
+
+    /// Replaces `config.toml` in one step.
+    pub fn configure(&self, config: &str) {
+        fs::create_dir_all(self.path("etc")).unwrap();
+        fs::write(self.path("etc/config.new"), config).unwrap();
+        fs::rename(self.path("etc/config.new"), self.path("etc/config.toml")).unwrap();
+    }
+
+    /// A path below the root.
+    pub fn path(&self, relative: &str) -> String {
+        format!("{}/{relative}", self.root)
+    }
+
+    /// Starts the daemon and waits until it serves.
+    pub fn start(&mut self) {
+        self.start_with("");
+    }
+
+    /// Like [`start`](Self::start), with flags such as `--network-only`.
+    pub fn start_with(&mut self, flags: &str) {
+        let log = File::options().create(true).append(true).open(self.output_path()).unwrap();
+        let mut command = self.command(&format!("daemon {flags}"));
+        command.stdout(log.try_clone().unwrap()).stderr(log);
+        if self.shared {
+            Cgroup::lasting().place(&mut command);
+        }
+        let mut daemon = command.spawn().unwrap();
+        wait_until("the daemon serves", || {
+            assert_eq!(daemon.try_wait().unwrap(), None, "the daemon exited");
+            self.is_listening() && self.cli("status").code == 0
+        });
+        self.daemon = Some(daemon);
+    }
+
+    /// Signals the daemon that this value started.
+    pub fn signal(&self, signal: i32) {
+        guest::signal(self.daemon.as_ref().expect("no daemon was started").id(), signal);
+    }
+
+    /// `kill -9` of the daemon.
+    pub fn kill(&mut self) {
+        self.end(libc::SIGKILL);
+    }
+
+    /// Stops the daemon cleanly.
+    pub fn stop(&mut self) {
+        assert_eq!(self.end(libc::SIGTERM), 0, "the daemon's exit status");
+    }
+
+    /// `pass-agent ARGS`, not yet started.
+    pub fn command(&self, args: &str) -> Command {
+        let mut command = Command::new(guest::AGENT);
+        command.args(["--root", &self.root]).args(args.split_whitespace());
+        command
+    }
+
+    /// Runs `pass-agent ARGS`.
+    pub fn cli(&self, args: &str) -> Reply {
+        self.command(args).reply()
+    }
+
+    /// Runs `pass-agent ARGS --json`, which must succeed.
+    #[track_caller]
+    pub fn json(&self, args: &str) -> Value {
+        self.cli(&format!("{args} --json")).ok().json()
+    }
+
+    /// Runs `pass-agent run FLAGS -- sh -c SCRIPT`.
+    pub fn run(&self, flags: &str, script: &str) -> Reply {
+        self.command(&format!("run {flags} -- sh -c")).arg(script).reply()
+    }
+
+    /// A probe client under `pass-agent run FLAGS`.
+    pub fn run_probe(&self, flags: &str) -> Probe {
+        Probe::spawn(&mut self.command(&format!("run {flags} -- {} probe", guest::TESTS)))
+    }
+
+    /// Opens a session on a new cgroup, with grant flags or none.
+    #[track_caller]
+    pub fn session(&self, grants: &str) -> Session {
+        Session::open(&self.root, grants)
+    }
+
+    /// Every receipt so far.
+    pub fn receipts(&self) -> Receipts {
+        Receipts(self.cli("receipts list --json").ok().json_lines())
+    }
+
+    /// Flushes the log, asserts that it verifies, and returns the report.
+    #[track_caller]
+    pub fn verify_log(&self) -> Value {
+        self.receipts();
+        self.json("receipts verify")
+    }
+
+    fn end(&mut self, signal: i32) -> i32 {
+        self.signal(signal);
+        code_of(self.daemon.take().expect("it was just signalled").wait().unwrap())
+    }
+
+    fn is_listening(&self) -> bool {
+        UnixStream::connect(self.path("run/admin.sock")).is_ok()
+    }
+
+    /// Outside the root, which a test may put on a full disk.
+    fn output_path(&self) -> String {
+        format!("{}/daemon{}.out", guest::HOME, self.root.replace('/', "-"))
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            for path in [self.output_path(), self.path("lib/daemon.log")] {
+                let text = fs::read_to_string(&path).unwrap_or_default();
+                let lines: Vec<_> = text.lines().collect();
+                for line in &lines[lines.len().saturating_sub(30)..] {
+                    eprintln!("daemon: {line}");
+                }
+            }
+        }
+        if self.shared {
+            return;
+        }
+        // Killed first, because the test may have left it stopped.
+        if self.daemon.is_some() {
+            self.kill();
+        }
+        let unloaded = self.cli("unload");
+        if !thread::panicking() {
+            unloaded.ok();
+        }
+    }
+}

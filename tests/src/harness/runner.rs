@@ -1,0 +1,149 @@
+//! Runs each test in a process of its own, which is what lets a deadline end it.
+
+use std::fs::{self, File};
+use std::process::{self, Command, ExitCode};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+use std::{any, thread};
+
+use crate::{Cgroup, guest};
+
+/// One for each of the guest's CPUs.
+const WORKERS: usize = 2;
+
+/// A test and what it needs.
+pub struct Test {
+    name: &'static str,
+    body: Box<dyn Fn() + Sync>,
+    boot: Boot,
+    deadline: Duration,
+    alone: bool,
+}
+
+enum Boot {
+    Standard,
+    NoBpfLsm,
+    PowerCut { after: fn() },
+}
+
+/// Which of a test's boots this is. Only power-cut tests have two.
+#[derive(Clone, Copy)]
+pub enum Phase {
+    First,
+    AfterPowerCut,
+}
+
+/// Registers a function. Its path below `suites` is the test's name.
+pub fn test<F: Fn() + Sync + 'static>(body: F) -> Test {
+    let (_, name) = any::type_name::<F>().split_once("::suites::").expect("tests live in suites");
+    let deadline = Duration::from_secs(150);
+    Test { name, body: Box::new(body), boot: Boot::Standard, deadline, alone: false }
+}
+
+impl Test {
+    /// Replaces the default deadline of 150 seconds.
+    pub fn deadline(self, seconds: u64) -> Self {
+        Self { deadline: Duration::from_secs(seconds), ..self }
+    }
+
+    /// Runs after the others and beside none, for a test that disturbs the whole guest.
+    pub fn alone(self) -> Self {
+        Self { alone: true, ..self }
+    }
+
+    /// Runs in a guest booted without `bpf` in `lsm=`.
+    pub fn without_bpf_lsm(self) -> Self {
+        Self { boot: Boot::NoBpfLsm, ..self }
+    }
+
+    /// The body ends in [`guest::power_cut`], and `after` runs in the next boot. They share
+    /// [`guest::DISK`].
+    pub fn after_power_cut(self, after: fn()) -> Self {
+        Self { boot: Boot::PowerCut { after }, ..self }
+    }
+}
+
+/// Prints the name, boot and deadline of each test, for xtask to plan with.
+pub fn list(tests: &[Test]) {
+    for test in tests {
+        let boot = match test.boot {
+            Boot::Standard => "standard",
+            Boot::NoBpfLsm => "no-bpf-lsm",
+            Boot::PowerCut { .. } => "power-cut",
+        };
+        println!("{} {boot} {}", test.name, test.deadline.as_secs());
+    }
+}
+
+/// Runs the tests called `names` and prints a result line for each.
+pub fn run(tests: &[Test], agent: &str, names: &[&str], phase: Phase) -> ExitCode {
+    guest::prepare(agent);
+    let (alone, together): (Vec<_>, Vec<_>) =
+        names.iter().map(|name| find(tests, name)).partition(|test| test.alone);
+    let failed = AtomicBool::new(false);
+    for (batch, workers) in [(together, WORKERS), (alone, 1)] {
+        let queue = Mutex::new(batch.into_iter());
+        let next = || queue.lock().unwrap().next();
+        thread::scope(|scope| {
+            for _ in 0..workers {
+                scope.spawn(|| {
+                    while let Some(test) = next() {
+                        failed.fetch_or(!supervise(test, phase), Ordering::Relaxed);
+                    }
+                });
+            }
+        });
+    }
+    if failed.into_inner() { ExitCode::FAILURE } else { ExitCode::SUCCESS }
+}
+
+/// The child's side of [`run`].
+pub fn run_body(tests: &[Test], name: &str, phase: Phase) {
+    guest::assert_is_guest();
+    Cgroup::for_process(process::id()).enter();
+    let test = find(tests, name);
+    match (phase, &test.boot) {
+        (Phase::AfterPowerCut, Boot::PowerCut { after }) => after(),
+        _ => (test.body)(),
+    }
+}
+
+fn find<'a>(tests: &'a [Test], name: &str) -> &'a Test {
+    tests.iter().find(|test| test.name == name).unwrap_or_else(|| panic!("no test {name}"))
+}
+
+fn supervise(test: &Test, phase: Phase) -> bool {
+    let verb = match phase {
+        Phase::First => "body",
+        Phase::AfterPowerCut => "resumed-body",
+    };
+    let log_path = guest::scratch("output");
+    let log = File::create(&log_path).unwrap();
+    let started = Instant::now();
+    let mut child = Command::new(guest::TESTS)
+        .args([verb, test.name])
+        .current_dir(guest::HOME)
+        .stdout(log.try_clone().unwrap())
+        .stderr(log)
+        .spawn()
+        .unwrap();
+    while child.try_wait().unwrap().is_none() && started.elapsed() < test.deadline {
+        thread::sleep(Duration::from_millis(50));
+    }
+    let status = child.try_wait().unwrap();
+    Cgroup::for_process(child.id()).kill();
+    child.kill().unwrap();
+    child.wait().unwrap();
+
+    let (name, took) = (test.name, started.elapsed().as_secs_f32());
+    let passed = status.is_some_and(|status| status.success());
+    if passed {
+        println!("test {name} ... ok ({took:.1}s)");
+    } else {
+        let output = String::from_utf8_lossy(&fs::read(log_path).unwrap()).replace('\n', "\n    ");
+        let why = if status.is_none() { ", at its deadline" } else { "" };
+        println!("test {name} ... FAILED ({took:.1}s{why})\n    {}", output.trim());
+    }
+    passed
+}

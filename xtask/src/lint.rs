@@ -1,0 +1,35 @@
+//! `cargo xtask lint`.
+
+use std::fs;
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::host::{self, Run, cargo};
+
+pub fn run() -> Result<()> {
+    cargo("fmt --all --check").run()?;
+    cargo("check --workspace --all-targets --locked").run()?;
+    cargo("clippy --workspace --all-targets -- -D warnings").run()?;
+    cargo("clippy -p pass-ebpf --target bpfel-unknown-none -Zbuild-std=core --profile bpf")
+        .env("RUSTC_BOOTSTRAP", "1")
+        .arg("--target-dir")
+        .arg(host::target_dir().join("bpf-lint"))
+        .args(["--", "-D", "warnings"])
+        .run()?;
+    Command::new("shellcheck").current_dir(host::workspace()).args(shell_scripts()?).run()
+}
+
+fn shell_scripts() -> Result<Vec<String>> {
+    let root = host::workspace();
+    let files = Command::new("git")
+        .current_dir(&root)
+        .args(["ls-files", "--cached", "--others", "--exclude-standard"])
+        .read()?;
+    let is_script = |file: &&str| {
+        let text = fs::read_to_string(root.join(file)).unwrap_or_default();
+        let first = text.lines().next().unwrap_or_default();
+        file.ends_with(".sh") || first.starts_with("#!/") && first.ends_with("sh")
+    };
+    Ok(files.lines().filter(is_script).map(str::to_owned).collect())
+}

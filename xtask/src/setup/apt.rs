@@ -1,0 +1,42 @@
+//! Packages installed on the host.
+
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::host::{self, Run};
+use crate::vm::virtiofs;
+
+pub fn install_tools() -> Result<()> {
+    let listed = include_str!("packages.txt").lines().map(str::trim);
+    install(listed.filter(|line| !line.is_empty() && !line.starts_with('#')))?;
+    // QEMU shipped a virtiofsd until 7.2. Later releases package it apart.
+    if virtiofs::program().is_none() {
+        install(["virtiofsd"])?;
+    }
+    Ok(())
+}
+
+/// Installs those of `packages` that are missing.
+pub fn install<'a>(packages: impl IntoIterator<Item = &'a str>) -> Result<()> {
+    let known = Command::new("dpkg-query")
+        .args(["--show", "--showformat", "${db:Status-Status} ${Package}\n"])
+        .read()?;
+    let installed: Vec<_> = known.lines().filter_map(|l| l.strip_prefix("installed ")).collect();
+    let missing: Vec<_> = packages.into_iter().filter(|name| !installed.contains(name)).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    eprintln!("Installing {}", missing.join(" "));
+    // One unreachable third-party source fails the update, yet rarely matters to the install.
+    if let Err(error) = apt_get().arg("update").run() {
+        eprintln!("warning: {error:#}");
+    }
+    apt_get().args(["install", "--yes", "--no-install-recommends"]).args(missing).run()
+}
+
+fn apt_get() -> Command {
+    let mut command = host::as_root("env");
+    command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq", "-oDPkg::Lock::Timeout=300"]);
+    command
+}

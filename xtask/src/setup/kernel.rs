@@ -1,0 +1,176 @@
+//! The test kernels: Debian 12's cloud images, unpacked into the cache and never installed.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fmt, fs};
+
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+
+use super::apt;
+use crate::host::{self, Run};
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Kernel {
+    #[value(name = "6.1")]
+    Oldest,
+    #[value(name = "6.12")]
+    Newest,
+}
+
+/// An unpacked kernel package.
+pub struct Image {
+    /// Holds `boot` and `lib/modules`.
+    pub root: PathBuf,
+    /// What `uname -r` prints.
+    pub release: String,
+}
+
+const MIRROR_VARIABLE: &str = "PASS_AGENT_DEBIAN_MIRROR";
+const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
+
+impl Kernel {
+    pub const ALL: [Self; 2] = [Self::Oldest, Self::Newest];
+
+    pub fn image(self) -> Result<Image> {
+        Image::at(self.dir()?)
+    }
+
+    fn dir(self) -> Result<PathBuf> {
+        Ok(host::cache_dir()?.join(format!("linux-{self}")))
+    }
+
+    fn metapackage(self) -> &'static str {
+        match self {
+            Self::Oldest => "linux-image-cloud-amd64",
+            Self::Newest => "linux-image-6.12-cloud-amd64",
+        }
+    }
+}
+
+impl fmt::Display for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(self.to_possible_value().expect("no variant is skipped").get_name())
+    }
+}
+
+impl Image {
+    fn at(root: PathBuf) -> Result<Self> {
+        let modules = fs::read_dir(root.join("lib/modules"))?.next().context("no modules")??;
+        Ok(Self { root, release: modules.file_name().to_string_lossy().into_owned() })
+    }
+
+    pub fn vmlinuz(&self) -> PathBuf {
+        self.root.join(format!("boot/vmlinuz-{}", self.release))
+    }
+
+    pub fn modules(&self) -> PathBuf {
+        self.root.join("lib/modules").join(&self.release)
+    }
+}
+
+pub fn download_missing() -> Result<()> {
+    let missing: Vec<_> = Kernel::ALL.into_iter().filter(|k| k.image().is_err()).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let archive = Archive::open()?;
+    for kernel in missing {
+        eprintln!("Downloading Linux {kernel}");
+        let package = archive.download_dependency(kernel.metapackage())?;
+        // Published by rename, so an interrupted run leaves no half kernel.
+        let staged = archive.dir.path().join("unpacked");
+        Command::new("dpkg-deb").arg("--extract").arg(package).arg(&staged).run()?;
+        let image = Image::at(staged)?;
+        host::tool("depmod").arg("--basedir").arg(&image.root).arg(&image.release).run()?;
+        fs::rename(&image.root, kernel.dir()?)?;
+    }
+    Ok(())
+}
+
+/// Debian 12's archive, through apt state of our own, whatever the host's release is.
+struct Archive {
+    dir: tempfile::TempDir,
+}
+
+impl Archive {
+    fn open() -> Result<Self> {
+        let archive = Self { dir: tempfile::tempdir_in(host::cache_dir()?)? };
+        let dir = archive.dir.path();
+        for empty in ["lists/partial", "cache/archives/partial", "none"] {
+            fs::create_dir_all(dir.join(empty))?;
+        }
+        let (main, security) = mirrors()?;
+        let deb = format!("deb [arch=amd64 signed-by={KEYRING}]");
+        let sources =
+            format!("{deb} {main} bookworm main\n{deb} {security} bookworm-security main\n");
+        fs::write(dir.join("sources.list"), sources)?;
+        fs::write(dir.join("status"), "")?;
+        fs::write(dir.join("apt.conf"), apt_config(dir))?;
+        archive.apt("apt-get").args(["-qq", "update"]).run()?;
+        Ok(archive)
+    }
+
+    /// Downloads the versioned image that `metapackage` stands for today.
+    fn download_dependency(&self, metapackage: &str) -> Result<PathBuf> {
+        let depends = self.apt("apt-cache").args(["depends", metapackage]).read()?;
+        let package = depends
+            .lines()
+            .find_map(|line| line.trim().strip_prefix("Depends: "))
+            .with_context(|| format!("{metapackage} depends on no image"))?;
+        self.apt("apt-get").args(["-qq", "download", package]).run()?;
+        fs::read_dir(&self.dir)?
+            .flatten()
+            .find(|entry| entry.file_name().to_string_lossy().starts_with(package))
+            .map(|entry| entry.path())
+            .with_context(|| format!("apt-get left no {package}"))
+    }
+
+    fn apt(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        command.current_dir(&self.dir).env("LC_ALL", "C").args(["-c", "apt.conf"]);
+        command
+    }
+}
+
+/// Read after the host's configuration, so its proxy settings stay and its hooks go.
+fn apt_config(dir: &Path) -> String {
+    let dir = dir.display();
+    format!(
+        r#"Dir::Etc::SourceList "{dir}/sources.list";
+Dir::Etc::SourceParts "{dir}/none";
+Dir::Etc::PreferencesParts "{dir}/none";
+Dir::State::Lists "{dir}/lists";
+Dir::State::Status "{dir}/status";
+Dir::Cache "{dir}/cache";
+APT::Architecture "amd64";
+APT::Default-Release "";
+#clear APT::Update::Pre-Invoke;
+#clear APT::Update::Post-Invoke;
+#clear APT::Update::Post-Invoke-Success;
+"#
+    )
+}
+
+/// The main and security mirrors: the user's choice, else the host's, else debootstrap's default.
+fn mirrors() -> Result<(String, String)> {
+    let beside = |main: &str| format!("{}-security", main.trim_end_matches('/'));
+    if let Ok(main) = env::var(MIRROR_VARIABLE) {
+        return Ok((main.clone(), beside(&main)));
+    }
+    let targets = Command::new("apt-get")
+        .args(["indextargets", "--format", "$(LABEL) $(REPO_URI)"])
+        .read()?;
+    let labelled = |label| targets.lines().find_map(|line| line.strip_prefix(label));
+    if let (Some(main), Some(security)) = (labelled("Debian "), labelled("Debian-Security ")) {
+        return Ok((main.to_owned(), security.to_owned()));
+    }
+    apt::install(["debootstrap"])?;
+    let script = fs::read_to_string("/usr/sbin/debootstrap")?;
+    let main = script
+        .lines()
+        .find_map(|line| line.trim().strip_prefix("DEF_MIRROR="))
+        .with_context(|| format!("found no Debian mirror: set {MIRROR_VARIABLE} to one's URL"))?
+        .trim_matches('"');
+    Ok((main.to_owned(), beside(main)))
+}

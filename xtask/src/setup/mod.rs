@@ -1,0 +1,36 @@
+//! `cargo xtask setup`. Each step looks before it acts, so a second run takes no time.
+
+mod apt;
+mod kernel;
+mod linker;
+mod rust;
+
+use std::fs::File;
+
+use anyhow::Result;
+
+pub use kernel::{Image, Kernel};
+
+use crate::host;
+
+/// Everything that building and testing need.
+pub fn run() -> Result<()> {
+    for_guests()?;
+    let _turn = take_turn()?;
+    rust::install_components()?;
+    linker::install()
+}
+
+/// The part that booting a guest needs.
+pub fn for_guests() -> Result<()> {
+    let _turn = take_turn()?;
+    apt::install_tools()?;
+    kernel::download_missing()
+}
+
+/// Keeps concurrent runs from installing over each other.
+fn take_turn() -> Result<File> {
+    let lock = File::create(host::cache_dir()?.join("setup.lock"))?;
+    lock.lock()?;
+    Ok(lock)
+}

@@ -1,0 +1,127 @@
+//! The suites of `pass-tests`. That binary lists its tests with the boot that each needs, and
+//! runs those it is given. A test that never reports success has failed.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use super::{Args, Tally};
+use crate::build;
+use crate::host::{self, Run};
+use crate::setup::Kernel;
+use crate::vm::{Outcome, Vm};
+
+const BOOT_ALLOWANCE: Duration = Duration::from_secs(90);
+
+pub fn run(args: &Args, tally: &mut Tally) -> Result<()> {
+    let tests = build::release("pass-tests")?;
+    let listing = Command::new(&tests).arg("list").read()?;
+    let mut plan = listing.lines().map(Test::parse).collect::<Result<Vec<_>>>()?;
+    if let Some(suite) = &args.suite {
+        let suites: BTreeSet<_> = plan.iter().map(Test::suite).collect();
+        ensure!(suites.contains(suite.as_str()), "no suite {suite}: try unit or one of {suites:?}");
+        plan.retain(|test| test.suite() == suite);
+    }
+    plan.retain(|test| test.name.contains(args.filter.as_deref().unwrap_or_default()));
+    if plan.is_empty() {
+        return Ok(());
+    }
+
+    let agent = args.agent.binary()?;
+    let needing = |boot| plan.iter().filter(|test| test.boot == boot).collect::<Vec<_>>();
+    for kernel in args.kernel.map_or(Kernel::ALL.to_vec(), |kernel| vec![kernel]) {
+        let guest = Guest { kernel, tests: tests.clone(), agent: agent.clone() };
+        guest.run_together(&needing("standard"), true, tally);
+        guest.run_together(&needing("no-bpf-lsm"), false, tally);
+        for test in needing("power-cut") {
+            guest.run_across_power_cut(test, tally)?;
+        }
+    }
+    Ok(())
+}
+
+struct Test<'a> {
+    name: &'a str,
+    boot: &'a str,
+    deadline: Duration,
+}
+
+impl<'a> Test<'a> {
+    fn parse(line: &'a str) -> Result<Self> {
+        let fields: Vec<_> = line.split(' ').collect();
+        let [name, boot, seconds] = fields.try_into().ok().context("bad line in the test list")?;
+        ensure!(["standard", "no-bpf-lsm", "power-cut"].contains(&boot), "unknown boot {boot}");
+        Ok(Self { name, boot, deadline: Duration::from_secs(seconds.parse()?) })
+    }
+
+    fn suite(&self) -> &'a str {
+        self.name.split("::").next().unwrap_or_default()
+    }
+}
+
+struct Guest {
+    kernel: Kernel,
+    tests: PathBuf,
+    agent: PathBuf,
+}
+
+impl Guest {
+    fn run_together(&self, tests: &[&Test], bpf_lsm: bool, tally: &mut Tally) {
+        if tests.is_empty() {
+            return;
+        }
+        println!("\nLinux {}{}", self.kernel, if bpf_lsm { "" } else { ", without BPF LSM" });
+        self.judge(&Vm { bpf_lsm, ..self.vm("run", tests) }, tests, tally);
+    }
+
+    fn run_across_power_cut(&self, test: &Test, tally: &mut Tally) -> Result<()> {
+        println!("\nLinux {}, with a power cut", self.kernel);
+        let image = tempfile::NamedTempFile::new()?;
+        image.as_file().set_len(512 << 20)?;
+        host::tool("mkfs.ext4").arg("-qF").arg(image.path()).run()?;
+        let boot = |verb| Vm { disk: Some(image.path().into()), ..self.vm(verb, &[test]) };
+        match boot("run").run(|_| {}) {
+            Ok(Outcome::PoweredOff) => self.judge(&boot("resume"), &[test], tally),
+            Ok(Outcome::Exited(_)) => tally.failed.push(self.label(test.name)),
+            Err(error) => tally.failed.push(format!("{}: {error:#}", self.label(test.name))),
+        }
+        Ok(())
+    }
+
+    fn vm(&self, verb: &str, tests: &[&Test]) -> Vm {
+        let mut command: Vec<OsString> = vec![(&self.tests).into(), verb.into()];
+        command.push((&self.agent).into());
+        command.extend(tests.iter().map(|test| test.name.into()));
+        let deadline = BOOT_ALLOWANCE + tests.iter().map(|test| test.deadline).sum();
+        Vm { deadline: Some(deadline), ..Vm::new(self.kernel, command) }
+    }
+
+    fn judge(&self, vm: &Vm, tests: &[&Test], tally: &mut Tally) {
+        let mut passed = BTreeSet::new();
+        let outcome = vm.run(|line| {
+            if let Some((name, _)) =
+                line.strip_prefix("test ").and_then(|l| l.split_once(" ... ok"))
+            {
+                passed.insert(name.to_owned());
+            }
+        });
+        if let Err(error) = outcome {
+            tally.failed.push(self.label(&format!("{error:#}")));
+        }
+        for test in tests {
+            if passed.contains(test.name) {
+                tally.passed += 1;
+            } else {
+                tally.failed.push(self.label(test.name));
+            }
+        }
+    }
+
+    fn label(&self, what: &str) -> String {
+        format!("{what} (Linux {})", self.kernel)
+    }
+}
