@@ -21,6 +21,8 @@ pub fn prepare(agent: &str) {
     // Copies start faster, and do not change when the host rebuilds.
     fs::copy(agent, AGENT).unwrap_or_else(|error| panic!("cannot copy {agent}: {error}"));
     fs::copy(env::current_exe().unwrap(), TESTS).unwrap();
+    // Lets every group make ping sockets, as systemd does.
+    fs::write("/proc/sys/net/ipv4/ping_group_range", "0 2147483647").unwrap();
     Cgroup::for_process(process::id()).enter();
 }
 

@@ -122,7 +122,11 @@ impl Receipts {
     /// Those whose `field` is `value`.
     pub fn with(&self, field: &str, value: impl ToString) -> Self {
         let value = value.to_string();
-        Self(self.0.iter().filter(|receipt| receipt[field] == value).cloned().collect())
+        let number = value.parse::<u64>().ok();
+        let matches = |receipt: &&Value| {
+            receipt[field] == value || number.is_some_and(|number| receipt[field] == number)
+        };
+        Self(self.0.iter().filter(matches).cloned().collect())
     }
 
     pub fn committed(&self) -> Self {

@@ -2,14 +2,21 @@
 //! suite comes from the gate and not from a broken rig.
 
 use std::fs;
+use std::net::Ipv4Addr;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::time::SystemTime;
 
 use pass_tests::guest::{self, ClockJump, DISK, SmallDisk};
+use pass_tests::probe::UNUSUAL_SOCKETS;
 use pass_tests::{Cgroup, Op, Probe, Server, Test, sh, test};
 
 pub fn tests() -> Vec<Test> {
     vec![
         test(mocks_record_what_probes_send),
+        test(mapped_addresses_reach_ipv4_mocks),
+        test(unusual_sockets_can_be_made),
+        test(probe_runs_unprivileged_with_no_signal_ignored),
         test(curl_reaches_the_http_mock),
         test(racing_threads_all_connect),
         test(slow_server_gets_a_whole_upload),
@@ -36,10 +43,38 @@ fn mocks_record_what_probes_send() {
     }
 }
 
+fn mapped_addresses_reach_ipv4_mocks() {
+    let (tcp, udp) = (Server::tcp("127.0.0.1"), Server::udp("127.0.0.1"));
+    let (mut probe, mapped) = (Probe::unconfined(), Ipv4Addr::LOCALHOST.to_ipv6_mapped());
+    probe.tcp((mapped, tcp.port()).into(), "stream").unwrap();
+    probe.udp((mapped, udp.port()).into(), "datagram").unwrap();
+    tcp.assert_received(&["stream"]);
+    udp.assert_received(&["datagram"]);
+}
+
+fn unusual_sockets_can_be_made() {
+    let mut probe = Probe::unconfined();
+    for &(name, family, kind, protocol) in UNUSUAL_SOCKETS {
+        assert_eq!(probe.call(Op::Socket { family, kind, protocol }), Ok(0), "{name}");
+    }
+}
+
+fn probe_runs_unprivileged_with_no_signal_ignored() {
+    Probe::spawn(Command::new(guest::TESTS).arg("probe").uid(65534).gid(65534)).exit().ok();
+    // A shell cannot trap a signal that it inherits as ignored.
+    let trapped = sh("for s in HUP INT TERM; do trap \"echo $s\" $s; kill -$s $$; done");
+    assert_eq!(trapped, "HUP\nINT\nTERM\n");
+}
+
 fn curl_reaches_the_http_mock() {
     let server = Server::http("127.0.0.1");
     assert_eq!(sh(&format!("curl -sS http://{server}/path")), "hello\n");
-    assert_eq!(server.requests(), ["GET /path"]);
+    let upload = format!("-s -H Expect: --limit-rate 200k -T /dev/zero http://{server}/upload");
+    let mut curl = Command::new("curl").args(upload.split(' ')).spawn().unwrap();
+    server.wait_for_bytes(200_000);
+    curl.kill().unwrap();
+    curl.wait().unwrap();
+    assert_eq!(server.requests(), ["GET /path", "PUT /upload"]);
 }
 
 fn racing_threads_all_connect() {

@@ -1,9 +1,10 @@
 //! Each module is a suite, chosen by `cargo xtask test --suite NAME`.
 
+mod gate;
 mod harness;
 
 use pass_tests::Test;
 
 pub fn all() -> Vec<Test> {
-    [harness::tests()].into_iter().flatten().collect()
+    [harness::tests(), gate::tests()].into_iter().flatten().collect()
 }

@@ -10,6 +10,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
 use std::{fmt, thread};
 
+use libc::{AF_INET, AF_INET6, SOCK_DGRAM, SOCK_RAW, SOCK_STREAM};
 use serde::{Deserialize, Serialize};
 
 pub use ops::{Op, serve};
@@ -22,6 +23,22 @@ pub type Outcome = Result<u64, Errno>;
 
 /// How the gate refuses a connection or a datagram.
 pub const DENIED: Outcome = Err(Errno(libc::EPERM));
+
+/// Sockets other than TCP and UDP that root can make in a guest: name, family, kind, protocol.
+pub const UNUSUAL_SOCKETS: &[(&str, i32, i32, i32)] = &[
+    ("MPTCP", AF_INET, SOCK_STREAM, libc::IPPROTO_MPTCP),
+    ("MPTCP over IPv6", AF_INET6, SOCK_STREAM, libc::IPPROTO_MPTCP),
+    ("SCTP", AF_INET, SOCK_STREAM, libc::IPPROTO_SCTP),
+    ("SCTP by default", AF_INET, libc::SOCK_SEQPACKET, 0),
+    ("UDP-Lite", AF_INET, SOCK_DGRAM, libc::IPPROTO_UDPLITE),
+    ("ping", AF_INET, SOCK_DGRAM, libc::IPPROTO_ICMP),
+    ("ping over IPv6", AF_INET6, SOCK_DGRAM, libc::IPPROTO_ICMPV6),
+    ("raw", AF_INET, SOCK_RAW, libc::IPPROTO_TCP),
+    ("raw over IPv6", AF_INET6, SOCK_RAW, libc::IPPROTO_UDP),
+    ("packet", libc::AF_PACKET, SOCK_RAW, 0),
+    ("XDP", libc::AF_XDP, SOCK_RAW, 0),
+    ("vsock", libc::AF_VSOCK, SOCK_STREAM, 0),
+];
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Errno(pub i32);
@@ -86,7 +103,7 @@ impl Probe {
     /// Opens a TCP connection and holds it.
     #[track_caller]
     pub fn connect(&mut self, to: SocketAddr) -> Outcome {
-        self.open(to, libc::SOCK_STREAM)?;
+        self.open(to, SOCK_STREAM)?;
         self.call(Op::Connect(to))
     }
 
@@ -106,14 +123,14 @@ impl Probe {
     /// Sends one datagram from a new socket, and holds that.
     #[track_caller]
     pub fn udp(&mut self, to: SocketAddr, text: &str) -> Outcome {
-        self.open(to, libc::SOCK_DGRAM)?;
+        self.open(to, SOCK_DGRAM)?;
         self.call(Op::SendTo(to, text.into()))
     }
 
     /// Makes and holds a socket of the family of `peer`.
     #[track_caller]
     pub fn open(&mut self, peer: SocketAddr, kind: i32) -> Outcome {
-        let family = if peer.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
+        let family = if peer.is_ipv4() { AF_INET } else { AF_INET6 };
         self.call(Op::Socket { family, kind, protocol: 0 })
     }
 
