@@ -44,11 +44,11 @@ fn command() -> Result<Command> {
         let mut command = Command::new(program);
         // Its sandbox changes root to the shared directory, which is the root already.
         command.args(["--shared-dir=/", "--cache=always", "--sandbox=none"]);
-        // overlayfs cannot cross the automounts that announced submounts become.
-        let flag = "--no-announce-submounts";
-        if Command::new(program).arg("--help").read()?.contains(flag) {
-            command.arg(flag);
-        }
+        // Only recent versions know these. overlayfs cannot cross the automounts that announced
+        // submounts become.
+        let help = Command::new(program).arg("--help").read()?;
+        command
+            .args(["--readonly", "--no-announce-submounts"].iter().filter(|f| help.contains(*f)));
         return Ok(command);
     }
     // QEMU's own server runs only as root. Any password prompt comes before the timed start.
