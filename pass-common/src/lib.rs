@@ -1,1 +1,38 @@
+//! The core of pass-agent.
+//!
+//! Without features this crate is `no_std` and holds what the kernel programs share with the
+//! daemon. The `std` feature adds passes, the decision and the receipt chain. Nothing here touches
+//! a socket, a file or a clock, so an issuer or a receiving service can use it as it is.
+
 #![cfg_attr(not(feature = "std"), no_std)]
+#![cfg_attr(target_arch = "bpf", feature(core_intrinsics))]
+#![cfg_attr(target_arch = "bpf", expect(internal_features, reason = "BPF atomics are intrinsics"))]
+#![deny(unsafe_code)]
+
+pub mod abi;
+pub mod grant;
+pub mod hello;
+mod word;
+
+#[cfg(feature = "std")]
+pub mod action;
+#[cfg(feature = "std")]
+pub mod canonical;
+#[cfg(feature = "std")]
+pub mod chain;
+#[cfg(feature = "std")]
+pub mod decision;
+#[cfg(feature = "std")]
+pub mod host;
+#[cfg(feature = "std")]
+pub mod nonces;
+#[cfg(feature = "std")]
+pub mod pass;
+#[cfg(feature = "std")]
+pub mod reason;
+#[cfg(feature = "std")]
+pub mod record;
+#[cfg(feature = "std")]
+pub mod state;
+#[cfg(feature = "std")]
+pub mod verifier;

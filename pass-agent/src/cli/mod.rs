@@ -1,0 +1,170 @@
+//! The command line.
+
+mod grants;
+mod node;
+mod output;
+mod passes;
+mod receipts;
+mod run;
+mod sessions;
+mod summary;
+
+use std::{io, path::PathBuf, process::ExitCode};
+
+use anyhow::Result;
+use clap::{Args, Parser, Subcommand};
+use pass_common::{reason::Lane, record::Mode};
+
+use self::output::Output;
+use crate::{config::Paths, protocol::Failure, text};
+
+/// Confines AI agents with signed, consumable passes that the Linux kernel enforces.
+#[derive(Parser)]
+#[command(
+    version,
+    after_help = "Example:\n  sudo pass-agent run --net api.example.com:443 -- curl https://api.example.com/"
+)]
+struct Cli {
+    /// Keep the configuration, keys, log, sockets and pins under this directory
+    #[arg(long, global = true, env = "PASS_AGENT_ROOT", value_name = "DIR")]
+    root: Option<PathBuf>,
+    /// Print JSON; a list is one object a line
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Run(run::Run),
+    /// Load the kernel programs and serve, in the foreground
+    #[command(after_help = "Example:\n  sudo pass-agent daemon")]
+    Daemon(ModeFlags),
+    /// Stop the daemon and lift all enforcement; keys and log stay
+    #[command(after_help = "Example:\n  sudo pass-agent unload")]
+    Unload,
+    /// Show what the daemon enforces
+    #[command(after_help = "Example:\n  sudo pass-agent status --json")]
+    Status,
+    /// Check whether this host can enforce, and say how to fix it
+    #[command(after_help = "Example:\n  sudo pass-agent doctor")]
+    Doctor,
+    /// Confine an existing cgroup
+    #[command(subcommand)]
+    Session(sessions::Command),
+    Keygen(passes::Keygen),
+    Issue(passes::Issue),
+    Present(passes::Present),
+    Verify(passes::Verify),
+    Revoke(passes::Revoke),
+    /// Read and check the receipt log
+    #[command(subcommand)]
+    Receipts(receipts::Command),
+}
+
+#[derive(Args)]
+struct ModeFlags {
+    /// Enforce TCP and UDP alone, for kernels without BPF LSM. Unix sockets, other kinds of
+    /// socket and sockets from outside the session are then not governed
+    #[arg(long)]
+    network_only: bool,
+}
+
+impl ModeFlags {
+    fn mode(&self) -> Mode {
+        if self.network_only { Mode::NetworkOnly } else { Mode::Full }
+    }
+}
+
+/// What every command gets.
+struct Context {
+    paths: Paths,
+    output: Output,
+}
+
+const COULD_NOT_START: u8 = 125;
+
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let is_run = matches!(cli.command, Command::Run(_));
+    execute(cli).unwrap_or_else(|error| {
+        if error.chain().any(|cause| {
+            cause
+                .downcast_ref::<io::Error>()
+                .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+        }) && !is_run
+        {
+            return ExitCode::FAILURE;
+        }
+        complain(&error);
+        match error.downcast_ref::<Failure>().and_then(|failure| failure.reason) {
+            _ if is_run => COULD_NOT_START.into(),
+            Some(reason) => exit_code(reason.lane()),
+            None => ExitCode::FAILURE,
+        }
+    })
+}
+
+fn execute(Cli { root, json, command }: Cli) -> Result<ExitCode> {
+    let context = &Context { paths: Paths::new(root.as_deref())?, output: Output { json } };
+    match command {
+        Command::Run(run) => run.execute(context),
+        Command::Daemon(flags) => node::daemon(context, flags.mode()),
+        Command::Unload => node::unload(context),
+        Command::Status => node::status(context),
+        Command::Doctor => node::doctor(context),
+        Command::Session(command) => command.execute(context),
+        Command::Keygen(keygen) => keygen.execute(context),
+        Command::Issue(issue) => issue.execute(context),
+        Command::Present(present) => present.execute(context),
+        Command::Verify(verify) => verify.execute(context),
+        Command::Revoke(revoke) => revoke.execute(context),
+        Command::Receipts(command) => command.execute(context),
+    }
+}
+
+fn complain(error: &anyhow::Error) {
+    let message = format!("pass-agent: {error:#}");
+    message.lines().for_each(|line| eprintln!("{}", text::for_terminal(line)));
+}
+
+fn exit_code(lane: Lane) -> ExitCode {
+    match lane {
+        Lane::Fast => ExitCode::SUCCESS,
+        Lane::Block => 3.into(),
+        Lane::Slow => 4.into(),
+    }
+}
+
+/// Ends the program as a bad flag does.
+fn misuse(message: &str) -> ! {
+    clap::Error::raw(clap::error::ErrorKind::ArgumentConflict, format!("{message}\n")).exit()
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory as _;
+
+    fn check_examples(command: &clap::Command) {
+        if command.has_subcommands() {
+            return command.get_subcommands().for_each(check_examples);
+        }
+        let help = command
+            .get_after_help()
+            .unwrap_or_else(|| panic!("{} has no example", command.get_name()))
+            .to_string();
+        for example in help.lines().skip(1) {
+            let words =
+                shlex::split(example).unwrap().into_iter().skip_while(|word| word != "pass-agent");
+            let parsed = super::Cli::command()
+                .try_get_matches_from(words.take_while(|word| word != ">" && word != "|"));
+            assert!(parsed.is_ok(), "{example}: {}", parsed.unwrap_err());
+        }
+    }
+
+    #[test]
+    fn every_command_has_an_example_that_parses() {
+        check_examples(&super::Cli::command());
+    }
+}

@@ -1,0 +1,44 @@
+//! Printing results, for people or as JSON.
+
+use std::{
+    io::{self, Write as _},
+    process::ExitCode,
+};
+
+use anyhow::Result;
+use serde::Serialize;
+
+use crate::text;
+
+pub struct Output {
+    pub json: bool,
+}
+
+impl Output {
+    /// Prints `value`, or the lines that `describe` makes of it.
+    pub fn show<T: Serialize, L: IntoIterator<Item = String>>(
+        &self,
+        value: &T,
+        describe: impl FnOnce(&T) -> L,
+    ) -> Result<ExitCode> {
+        let mut out = io::stdout().lock();
+        if self.json {
+            write_json(&mut out, &serde_json::to_string(value)?)?;
+        } else {
+            describe(value)
+                .into_iter()
+                .try_for_each(|line| writeln!(out, "{}", text::for_terminal(&line)))?;
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// JSON lets a few characters through that a terminal acts on. As escapes they mean the same.
+pub fn write_json(out: &mut impl io::Write, json: &str) -> io::Result<()> {
+    writeln!(out, "{}", text::escape_hidden(json, |c| format!("\\u{:04x}", u32::from(c))))
+}
+
+/// The word that JSON has for a value.
+pub fn word(value: &impl Serialize) -> String {
+    serde_json::to_string(value).unwrap_or_default().trim_matches('"').into()
+}

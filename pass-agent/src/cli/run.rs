@@ -1,0 +1,209 @@
+//! `run`: a session with one command in it.
+
+use std::{
+    env,
+    ffi::OsString,
+    fs::{self, File},
+    io::{self, Read as _, Seek as _},
+    os::{fd::BorrowedFd, unix::process::CommandExt as _},
+    process::{Command, ExitCode, Stdio},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context as _, Result, anyhow, bail, ensure};
+use bytemuck::Zeroable as _;
+use clap::Args;
+use nix::{
+    sys::signal::{SigSet, SigmaskHow, Signal},
+    unistd::{Uid, User},
+};
+use pass_common::{abi::Tag, record::Mode};
+use socket2::{SockRef, Type};
+
+use super::{COULD_NOT_START, Context, ModeFlags, complain, grants::GrantFlags, output, summary};
+use crate::{
+    client::Client,
+    config::Paths,
+    kernel::{Tags, requirements},
+    protocol::{self, CloseSession, Closed, OpenSession, SessionView},
+    sys::process,
+    text,
+};
+
+/// Run a command that can do only what the flags grant. Starts the daemon if none runs
+#[derive(Args)]
+#[command(
+    after_help = "Example:\n  sudo pass-agent run --net api.example.com:443 --uses 1 -- curl https://api.example.com/"
+)]
+pub struct Run {
+    /// Name the session, so that other commands can refer to it
+    #[arg(long, value_name = "NAME")]
+    session: Option<String>,
+    /// Run as this user, and not as the one who called sudo
+    #[arg(long)]
+    user: Option<String>,
+    #[command(flatten)]
+    mode: ModeFlags,
+    #[arg(required = true, last = true)]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    grants: GrantFlags,
+}
+
+impl Run {
+    pub fn execute(self, context: &Context) -> Result<ExitCode> {
+        requirements::root().map_err(|fix| anyhow!(fix))?;
+        let (paths, mode, user) =
+            (&context.paths, self.mode.mode(), find_user(self.user.as_deref())?);
+        ensure!(
+            mode == Mode::Full || user.as_ref().is_some_and(|user| !user.uid.is_root()),
+            "--network-only cannot hold root, who could undo it; run this through sudo, or add --user nobody"
+        );
+        let mut client =
+            Client::connect_if_running(paths)?.map_or_else(|| start_daemon(paths, mode), Ok)?;
+        let request = OpenSession {
+            name: self.session,
+            cgroup: None,
+            mode,
+            agent: Some(self.command[0].to_string_lossy().into()),
+            principal: Some(user.as_ref().map_or("root", |user| &user.name).into()),
+            workspace: env::current_dir().ok().map(|directory| directory.to_string_lossy().into()),
+            grants: self.grants.requests(),
+        };
+        let session: SessionView = client.post(protocol::SESSIONS, &request)?;
+        drop(client);
+
+        let status = supervise(paths, &session, user.as_ref(), &self.command);
+        // The daemon may have been restarted meanwhile.
+        let request = CloseSession { session: session.id.to_string(), drain: true };
+        match Client::connect(paths)
+            .and_then(|mut client| client.post::<Closed>(protocol::CLOSE_SESSION, &request))
+        {
+            Ok(closed) if context.output.json => {
+                output::write_json(&mut io::stderr(), &serde_json::to_string(&closed)?)?
+            }
+            Ok(closed) => summary::lines(&closed)
+                .iter()
+                .for_each(|line| eprintln!("pass-agent: {}", text::for_terminal(line))),
+            Err(error) => complain(
+                &error.context("cannot close the session, so its passes run to their deadlines"),
+            ),
+        }
+        status.map(ExitCode::from)
+    }
+}
+
+fn supervise(
+    paths: &Paths,
+    session: &SessionView,
+    user: Option<&User>,
+    command: &[OsString],
+) -> Result<u8> {
+    if session.mode == Mode::Full {
+        lend_standard_streams(paths)?;
+    }
+    use Signal::*;
+    let signals = SigSet::from_iter([
+        SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGWINCH,
+    ]);
+    let callers_mask = signals.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+    let child = process::fork_into(&session.cgroup, || {
+        let Err(error) = become_command(user, command, callers_mask);
+        complain(&error);
+        COULD_NOT_START.into()
+    });
+    let status = process::wait_forwarding(
+        child.context("cannot start a process in the session's cgroup")?,
+        &signals,
+    )?;
+    Ok(status)
+}
+
+fn become_command(
+    user: Option<&User>,
+    words: &[OsString],
+    mask: SigSet,
+) -> Result<std::convert::Infallible> {
+    process::drop_privileges(user).context("cannot give up privileges")?;
+    mask.thread_set_mask()?;
+    let mut command = Command::new(&words[0]);
+    if let Some(user) = user {
+        command.env("HOME", &user.dir).env("USER", &user.name).env("LOGNAME", &user.name);
+    }
+    let error = command.args(&words[1..]).exec();
+    let advice = if error.kind() == io::ErrorKind::NotFound {
+        "; sudo may have changed PATH, so give its full path"
+    } else {
+        ""
+    };
+    bail!("cannot run {}: {error}{advice}", words[0].display())
+}
+
+/// Lets the command write to standard streams that are connected sockets, as under systemd or sshd.
+fn lend_standard_streams(paths: &Paths) -> Result<()> {
+    use std::os::fd::AsFd as _;
+    let is_fixed = |stream: &BorrowedFd| {
+        let socket = SockRef::from(stream);
+        // A UDP socket could send anywhere, connected or not.
+        socket.peer_addr().is_ok_and(|peer| {
+            peer.is_unix() || socket.r#type().is_ok_and(|kind| kind == Type::STREAM)
+        })
+    };
+    for stream in [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()]
+        .into_iter()
+        .filter(is_fixed)
+    {
+        Tags::open(&paths.pins())?.set(&stream, Tag { state: Tag::STREAM, ..Tag::zeroed() })?;
+    }
+    Ok(())
+}
+
+/// `None` leaves the command with root, who called us directly.
+fn find_user(name: Option<&str>) -> Result<Option<User>> {
+    let Some(name) = name.map(String::from).or_else(|| env::var("SUDO_UID").ok()) else {
+        return Ok(None);
+    };
+    let user = match name.parse() {
+        Ok(uid) => User::from_uid(Uid::from_raw(uid))?,
+        Err(_) => User::from_name(&name)?,
+    };
+    user.map(Some)
+        .with_context(|| format!("there is no user {name:?}; name one, as in --user nobody"))
+}
+
+/// Starts a daemon that outlives this command, and waits until it serves.
+fn start_daemon(paths: &Paths, mode: Mode) -> Result<Client> {
+    let path = paths.state.join("daemon.log");
+    let log = fs::create_dir_all(&paths.state)
+        .and_then(|()| File::options().create(true).read(true).append(true).open(&path));
+    let mut log = log.with_context(|| format!("cannot open {}", path.display()))?;
+    let start = log.seek(io::SeekFrom::End(0))?;
+
+    let mut command = Command::new(env::current_exe()?);
+    command.arg("daemon").args((mode == Mode::NetworkOnly).then_some("--network-only"));
+    command.args(paths.root.iter().flat_map(|root| ["--root".as_ref(), root.as_os_str()]));
+    process::detach(
+        command
+            .current_dir("/")
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(log.try_clone()?),
+    );
+    let mut daemon = command.spawn().context("cannot start the daemon")?;
+
+    let deadline = Instant::now() + Duration::from_mins(2);
+    while Instant::now() < deadline {
+        // If ours has gone, another `run` may have got there first.
+        let is_lost = daemon.try_wait()?.is_some() && !crate::daemon::lock::is_held(paths)?;
+        if let Some(client) = Client::connect_if_running(paths)? {
+            return Ok(client);
+        }
+        if is_lost {
+            let mut said = String::new();
+            log.seek(io::SeekFrom::Start(start)).and_then(|_| log.read_to_string(&mut said))?;
+            bail!("the daemon did not start: {}", said.trim().trim_start_matches("pass-agent: "));
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    bail!("the daemon is still not serving after two minutes; see {}", path.display())
+}

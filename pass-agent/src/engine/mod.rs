@@ -1,0 +1,335 @@
+//! The one owner of the node's state: it decides, appends, flushes, and then updates the maps.
+//!
+//! It runs on a thread of its own. Each turn takes all waiting jobs and kernel receipts and pays
+//! for one flush. Only what takes authority away goes to the maps first.
+
+mod describe;
+mod grants;
+mod jobs;
+mod passes;
+mod receipts;
+mod scope;
+mod sessions;
+mod slots;
+mod views;
+
+use std::{
+    collections::{BTreeSet, HashMap, HashSet, VecDeque},
+    os::fd::AsFd as _,
+    sync::Arc,
+};
+
+use anyhow::{Context as _, Result};
+use ed25519_dalek::SigningKey;
+use jiff::Timestamp;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use pass_common::{
+    abi::{Handle, Name, Scope, SessionKey},
+    action::Action,
+    record::{Cgroup, Gap, Record, Start},
+    state::State,
+    verifier::Verifier,
+};
+use tokio::sync::{mpsc::UnboundedSender, oneshot};
+
+use self::{jobs::Inbox, slots::Slots};
+pub use self::{jobs::Jobs, passes::draft};
+use crate::{
+    config::{Config, Paths},
+    kernel::{Kernel, RingReader, Table},
+    keys,
+    log::Log,
+    sys,
+};
+
+const MILLISECOND: u64 = 1_000_000;
+const SECOND: u64 = 1000 * MILLISECOND;
+/// Kernel receipts wait this long for company. Until they are read, no commit wakes the daemon.
+const RING_INTERVAL: u64 = 25 * MILLISECOND;
+
+pub struct Engine {
+    state: State,
+    log: Log,
+    kernel: Arc<Kernel>,
+    slots: Slots,
+    rings: [RingReader; 2],
+    /// For each ring, the room that each session gets back at the next flush.
+    read: [HashMap<Handle, usize>; 2],
+    cgroups: Table<u64, Handle>,
+    names: Table<SessionKey, Name>,
+
+    paths: Paths,
+    config: Config,
+    config_version: Option<[i64; 4]>,
+    key: SigningKey,
+    verifier: Verifier,
+    node: String,
+
+    inbox: Inbox,
+    notices: UnboundedSender<Notice>,
+    /// What follows once this turn's records are on disk.
+    effects: Vec<Effect>,
+    /// When each grant is next renewed or ended, on the boot clock.
+    timers: BTreeSet<(u64, Handle)>,
+    /// Grants and sessions that are over, each with the rings' ends at that moment. They leave the
+    /// state once their last receipts have been read.
+    ending: VecDeque<(Ending, [u64; 2])>,
+    is_ending: HashSet<Handle>,
+    next_ring_read: u64,
+    next_housekeeping: u64,
+    has_lingering_links: bool,
+    stopping: bool,
+}
+
+/// What the rest of the daemon learns from the engine, in the order in which it happened.
+pub enum Notice {
+    Opened {
+        session: Handle,
+        cgroup: Cgroup,
+        runner: Option<u32>,
+    },
+    Ended {
+        session: Handle,
+    },
+    Granted {
+        session: Handle,
+        grant: Handle,
+        action: Action,
+    },
+    Settled {
+        session: Handle,
+        grant: Handle,
+        action: Action,
+    },
+    /// Sockets of the session may have lost their grant.
+    Cut {
+        session: Handle,
+    },
+    /// The session dialled this name.
+    Dialled {
+        session: Handle,
+        name: u32,
+    },
+    /// Answer once all earlier notices have taken effect.
+    Barrier(oneshot::Sender<()>),
+}
+
+enum Effect {
+    OpenSession(Handle),
+    DropSession(Handle, Cgroup),
+    Install(Handle, Scope),
+    Renew(Handle),
+    /// The grant has paid for a commit, which may have been its last.
+    Spent(Handle),
+    Free(Handle),
+    Notify(Notice),
+}
+
+#[derive(Clone, Copy)]
+enum Ending {
+    Grant(Handle),
+    Session(Handle),
+}
+
+impl Engine {
+    /// Replays the log, and brings the kernel into line with it.
+    pub fn recover(
+        paths: Paths,
+        config: Config,
+        kernel: Arc<Kernel>,
+        notices: UnboundedSender<Notice>,
+    ) -> Result<(Self, Jobs)> {
+        let key = keys::ensure_node(&paths)?;
+        let (log, state) = Log::open(&paths.log(), key.clone(), config.segment_size, Timestamp::now()).with_context(|| {
+            let log = paths.log();
+            format!("cannot continue the log in {}; restore it from a copy, or run `unload` and move it away together with node.key and node.pub.pem", log.display())
+        })?;
+        log.compress_closed();
+        let (inbox, jobs) = Inbox::new()?;
+        let mut engine = Self {
+            state,
+            log,
+            slots: Slots::new(kernel.clone())?,
+            rings: [kernel.ring("RECEIPTS")?, kernel.ring("DENIALS")?],
+            read: Default::default(),
+            cgroups: kernel.table("CGROUPS")?,
+            names: kernel.table("NAMES")?,
+            kernel,
+            config_version: sys::file_version(&paths.config),
+            verifier: keys::verifier(&config, key.verifying_key())?,
+            node: format!(
+                "{:012x}",
+                pass_common::canonical::Digest::of(key.verifying_key()).short() >> 16
+            ),
+            paths,
+            config,
+            key,
+            inbox,
+            notices,
+            effects: Vec::new(),
+            timers: BTreeSet::new(),
+            ending: VecDeque::new(),
+            is_ending: HashSet::new(),
+            next_ring_read: 0,
+            next_housekeeping: 0,
+            has_lingering_links: true,
+            stopping: false,
+        };
+        engine.record_start();
+        engine.recover_rings();
+        engine.recover_grants()?;
+        engine.recover_sessions();
+        engine.revoke_untrusted();
+        engine.turn()?;
+        Ok((engine, jobs))
+    }
+
+    /// Runs until [`Engine::stop`]. After an error the daemon must exit: the next one recovers.
+    pub fn run(mut self) -> Result<()> {
+        while !self.stopping {
+            self.wait()?;
+            self.turn()?;
+        }
+        self.sync();
+        self.log.checkpoint(Timestamp::now(), true);
+        self.commit()
+    }
+
+    pub fn stop(&mut self) {
+        self.stopping = true;
+    }
+
+    /// Puts all that has happened so far into this turn's flush, under a checkpoint.
+    pub fn sync(&mut self) {
+        self.drain_rings();
+        self.record_lost_denials();
+        self.finish_endings();
+        self.log.checkpoint(Timestamp::now(), false);
+    }
+
+    fn record(&mut self, record: Record) {
+        self.record_at(Timestamp::now(), record);
+    }
+
+    fn record_at(&mut self, time: Timestamp, record: Record) {
+        self.log.append(time, &record);
+        self.state.apply(time, &record);
+    }
+
+    fn record_start(&mut self) {
+        let instance = format!("{:016x}", self.kernel.control().instance.get());
+        if instance != self.state.instance && !self.state.sessions.is_empty() {
+            let cause = "the kernel's state was lost while sessions lived, by a reboot, a power cut or `unload`";
+            self.record(Record::Gap(Gap { cause: cause.into(), session: None, count: None }));
+        }
+        self.record(Record::Start(Start {
+            version: env!("CARGO_PKG_VERSION").into(),
+            mode: self.kernel.mode,
+            instance,
+            horizon_boot_ns: sys::boot_ns() + self.config.max_lifetime.as_nanos() as u64,
+        }));
+    }
+
+    /// Sleeps until there is a job, a receipt or a deadline. An idle node sleeps for good.
+    fn wait(&mut self) -> Result<()> {
+        let now = sys::boot_ns();
+        let busy =
+            !self.state.sessions.is_empty() || self.has_lingering_links || !self.log.is_signed();
+        let reading = now >= self.next_ring_read;
+        let wake_at = [
+            self.timers.first().map(|(due, _)| *due),
+            busy.then_some(self.next_housekeeping),
+            (!reading).then_some(self.next_ring_read),
+        ];
+        let timeout = wake_at
+            .into_iter()
+            .flatten()
+            .min()
+            .map(|due| due.saturating_sub(now).div_ceil(MILLISECOND));
+        let timeout = PollTimeout::from(timeout.map(|milliseconds| milliseconds.min(1000) as u16));
+        let sources = [self.inbox.as_fd(), self.rings[0].as_fd(), self.rings[1].as_fd()];
+        let mut sources = sources.map(|source| PollFd::new(source, PollFlags::POLLIN));
+        match poll(&mut sources[..if reading { 3 } else { 1 }], timeout) {
+            Ok(_) | Err(nix::Error::EINTR) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn turn(&mut self) -> Result<()> {
+        let replies: Vec<_> = self.inbox.take().into_iter().map(|job| job(self)).collect();
+        let now = sys::boot_ns();
+        self.run_timers(now);
+        if now >= self.next_ring_read && self.rings.iter().any(RingReader::has_unread) {
+            let more = self.read_rings();
+            self.next_ring_read = if more { now } else { now + RING_INTERVAL };
+        }
+        let housekeeping = now >= self.next_housekeeping;
+        if housekeeping {
+            self.next_housekeeping = now + SECOND;
+            self.reload_issuers();
+            self.record_lost_denials();
+            self.tend_sessions();
+        }
+        self.finish_endings();
+        if housekeeping {
+            self.log.checkpoint(Timestamp::now(), false);
+        }
+        self.commit()?;
+        replies.into_iter().for_each(|reply| reply());
+
+        if self.log.is_due_for_rotation() {
+            let now = sys::now();
+            self.state.nonces.prune(now.wall, now.boot_ns);
+            self.log.rotate(&self.state, now.wall)?;
+        }
+        Ok(())
+    }
+
+    /// A crash after the flush leaves the maps behind the log, and recovery catches them up.
+    fn commit(&mut self) -> Result<()> {
+        self.log.flush()?;
+        self.release_rings();
+        for effect in std::mem::take(&mut self.effects) {
+            match effect {
+                Effect::OpenSession(handle) => self.install_session(handle)?,
+                Effect::DropSession(handle, cgroup) => self.drop_session(handle, &cgroup),
+                Effect::Install(handle, scope) => self.install_grant(handle, scope)?,
+                Effect::Renew(handle) => self.move_deadline(handle),
+                Effect::Spent(handle) => self.slots.unlink_if_spent(handle)?,
+                Effect::Free(handle) => self.slots.free(handle)?,
+                Effect::Notify(notice) => self.notify(notice),
+            }
+        }
+        Ok(())
+    }
+
+    fn notify(&self, notice: Notice) {
+        // Nobody listens once the daemon is stopping.
+        let _ = self.notices.send(notice);
+    }
+
+    /// Returns false if it was ending already.
+    fn begin_ending(&mut self, ending: Ending) -> bool {
+        let (Ending::Grant(handle) | Ending::Session(handle)) = ending;
+        let is_new = self.is_ending.insert(handle);
+        if is_new {
+            self.ending.push_back((ending, self.rings.each_ref().map(RingReader::end)));
+        }
+        is_new
+    }
+
+    fn finish_endings(&mut self) {
+        while let Some(&(ending, ends)) = self.ending.front()
+            && self.rings.iter().zip(ends).all(|(ring, end)| ring.position() >= end)
+            && self.log.has_room()
+        {
+            self.ending.pop_front();
+            let (Ending::Grant(handle) | Ending::Session(handle)) = ending;
+            self.is_ending.remove(&handle);
+            match ending {
+                Ending::Grant(handle) => self.settle(handle),
+                Ending::Session(handle) => self.end_session(handle),
+            }
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! Moving the kernel's receipts and denials from their rings into the log.
+
+use std::collections::HashSet;
+
+use jiff::{SignedDuration, Timestamp};
+use pass_common::{
+    abi::{Event, Handle, Name, REPEAT_BITS, Ring, SessionKey},
+    decision::Now,
+    record::{CommitResult, Gap, Receipt, Record},
+};
+
+use super::{Effect, Engine, Notice, describe};
+use crate::{sys, text};
+
+/// Records of one ring in one turn.
+const BATCH: usize = 8192;
+
+impl Engine {
+    /// Skips what the log holds already, and counts anew what each session has waiting.
+    pub(super) fn recover_rings(&mut self) {
+        for ring in Ring::ALL {
+            let (reader, waiting) = (&mut self.rings[ring as usize], &mut self.read[ring as usize]);
+            reader.seek(self.state.ring_positions[ring as usize]);
+            let logged = reader.position();
+            while let Some(record) = reader.read() {
+                *waiting.entry(split(record).0.session).or_default() +=
+                    Ring::footprint(record.len());
+            }
+            for handle in self.state.sessions.keys() {
+                self.kernel.session(*handle).pending[ring as usize]
+                    .set(waiting.get(handle).copied().unwrap_or(0) as u64);
+            }
+            waiting.clear();
+            reader.seek(logged);
+        }
+    }
+
+    /// Reads a batch from each ring, and says whether more is ready.
+    pub(super) fn read_rings(&mut self) -> bool {
+        let (now, mut bytes, mut more) = (sys::now(), Vec::new(), false);
+        let (mut spent, mut dialled) = (HashSet::new(), HashSet::new());
+        for ring in Ring::ALL {
+            let mut count = 0;
+            while count < BATCH
+                && self.log.has_room()
+                && let Some(record) = self.rings[ring as usize].read()
+            {
+                record.clone_into(&mut bytes);
+                let (event, text) = split(&bytes);
+                *self.read[ring as usize].entry(event.session).or_default() +=
+                    Ring::footprint(bytes.len());
+                self.record_event(ring, &event, text, now);
+                if ring == Ring::Receipts && spent.insert(event.grant) {
+                    self.effects.push(Effect::Spent(event.grant));
+                }
+                if event.name != 0 && dialled.insert((event.session, event.name)) {
+                    self.notify(Notice::Dialled { session: event.session, name: event.name });
+                }
+                count += 1;
+            }
+            more |= count == BATCH;
+        }
+        more
+    }
+
+    /// Reads all that is in the rings now, however fast more arrives.
+    pub(super) fn drain_rings(&mut self) {
+        let ends = self.rings.each_ref().map(|ring| ring.end());
+        while self.read_rings()
+            && self.rings.iter().zip(ends).any(|(ring, end)| ring.position() < end)
+        {}
+    }
+
+    /// The ring moves on only past what is on disk.
+    pub(super) fn release_rings(&mut self) {
+        for ring in Ring::ALL {
+            self.rings[ring as usize].release();
+            for (handle, bytes) in self.read[ring as usize].drain() {
+                let session = self.kernel.session(handle);
+                if session.handle.get() == handle.0 {
+                    session.pending[ring as usize].add(-(bytes as i64));
+                }
+            }
+        }
+    }
+
+    pub(super) fn record_lost_denials(&mut self) {
+        let has_lost = |handle: &Handle| self.kernel.session(*handle).lost.get() > 0;
+        for handle in self.state.sessions.keys().copied().filter(has_lost).collect::<Vec<_>>() {
+            if self.log.has_room() {
+                let (session, count) = (
+                    self.state.sessions[&handle].id.clone(),
+                    self.kernel.session(handle).lost.swap(0),
+                );
+                let cause = "denials came faster than the log took them".into();
+                self.record(Record::Gap(Gap { cause, session: Some(session), count: Some(count) }));
+            }
+        }
+    }
+
+    /// Records what the resolver does for a session. `grant` is the one that allows it.
+    /// Returns false if it has no receipt, and so must not happen.
+    pub fn record_for(&mut self, session: Handle, grant: Handle, mut receipt: Receipt) -> bool {
+        let allowed =
+            receipt.commit_result == CommitResult::Denied || self.kernel.can_spend(session, grant);
+        if !(allowed && self.log.has_room()) {
+            return false;
+        }
+        self.name_pass(&mut receipt, grant, 0);
+        self.record_receipt(Timestamp::now(), session, receipt);
+        true
+    }
+
+    pub(super) fn record_receipt(
+        &mut self,
+        time: Timestamp,
+        session: Handle,
+        mut receipt: Receipt,
+    ) {
+        receipt.receipt_sequence = self.state.receipts + 1;
+        receipt.mode = self.kernel.mode;
+        if let Some(session) = self.state.sessions.get(&session) {
+            let binding = &session.opening.binding;
+            (receipt.session, receipt.mode) = (Some(session.id.clone()), session.opening.mode);
+            receipt.policy_digest = binding.policy_digest.as_deref().map(Into::into);
+            receipt.state_digest = binding.state_digest.as_deref().map(Into::into);
+        }
+        self.record_at(time, Record::Receipt(receipt));
+    }
+
+    fn record_event(&mut self, ring: Ring, event: &Event, text: &[u8], now: Now) {
+        let name = (event.name != 0)
+            .then(|| self.names.get(SessionKey { session: event.session, id: event.name.into() }));
+        let name = name.flatten().map(|Name { text, len }| text::from_bytes(&text[..len as usize]));
+        let mut receipt = describe::receipt(event, name.as_deref(), text);
+        self.name_pass(&mut receipt, event.grant, event.nonce);
+        receipt.ring_position = Some(self.rings[ring as usize].position());
+
+        let repeats = self
+            .kernel
+            .session(event.session)
+            .repeats
+            .get(usize::from(event.repeat).wrapping_sub(1));
+        receipt.count =
+            repeats.map_or(1, |repeats| (repeats.swap(0) & ((1 << REPEAT_BITS) - 1)).max(1));
+        let age = SignedDuration::from_nanos(now.boot_ns.wrapping_sub(event.time_boot_ns) as i64);
+        self.record_receipt(now.wall.checked_sub(age).unwrap_or(now.wall), event.session, receipt);
+    }
+
+    fn name_pass(&self, receipt: &mut Receipt, grant: Handle, nonce: u64) {
+        if let Some(grant) = self.state.grants.get(&grant) {
+            let pass = grant.pass_with(nonce);
+            (receipt.pass_id, receipt.nonce) =
+                (Some(pass.pass_id.clone()), Some(pass.nonce.clone()));
+            receipt.action_hash = Some(grant.lease.action_hash);
+        }
+    }
+}
+
+fn split(record: &[u8]) -> (Event, &[u8]) {
+    let (event, text) = record.split_at(size_of::<Event>());
+    (bytemuck::pod_read_unaligned(event), text)
+}

@@ -1,0 +1,270 @@
+//! A session's life: opened, closed, and ended once its cgroup is gone.
+
+use std::{collections::BTreeMap, fs, path::Path};
+
+use anyhow::{Context as _, Result, bail, ensure};
+use pass_common::{
+    abi::{Handle, SESSION_SLOTS},
+    canonical::Digest,
+    pass::{Binding, Holder},
+    reason::Reason,
+    record::{Cgroup, Change, Mode, Opening, Record, SessionChange},
+    state::{self, Session},
+};
+
+use super::{Effect, Ending, Engine, Notice};
+use crate::{
+    protocol::{Closed, OpenSession, SessionView},
+    sys::{self, cgroup, process},
+};
+
+impl Engine {
+    /// Opens a session with all of its grants, or with none. `caller` is the asking process.
+    pub fn open_session(&mut self, request: OpenSession, caller: u32) -> Result<SessionView> {
+        let OpenSession { name, cgroup, mode, agent, principal, workspace, grants } = request;
+        let handle = self.free_session_handle()?;
+        let random = u128::from_ne_bytes(sys::random());
+        let id = state::session_id(&self.node, random, handle);
+        let name = name.unwrap_or_else(|| format!("run-{:08x}", random as u32));
+        self.check_opening(&name, mode)?;
+        for request in &grants {
+            (self.scope(handle, mode, &request.grant)).map_err(|error| {
+                Reason::InvalidExecutionContext.because(format_args!("{error:#}"))
+            })?;
+        }
+        let binding = Binding {
+            holder: Holder {
+                agent_id: Some(agent.unwrap_or_else(|| name.clone())),
+                principal_id: principal,
+                workspace_id: workspace,
+                runtime_session_id: Some(id.to_string()),
+            },
+            policy_digest: Some(Digest::of_value(&grants)?.to_string()),
+            state_digest: Some("active".into()),
+            epoch: Some("1".into()),
+        };
+        let runner = cgroup.is_none().then_some(caller);
+        let cgroup = match cgroup {
+            Some(path) => self.adopt_cgroup(&path)?,
+            None => self.make_cgroup(&format!("{name}-{:x}", handle.0))?,
+        };
+
+        let opening = Opening { name, mode, cgroup, binding, predicates: BTreeMap::new(), runner };
+        self.record(Record::Session(Box::new(SessionChange {
+            session: id,
+            handle,
+            change: Change::Opened(Box::new(opening)),
+        })));
+        // The slot is filled now, while nothing leads to it, so that this turn can already use it.
+        self.kernel.session(handle).clear();
+        self.fill_session_slot(handle);
+        self.effects.push(Effect::OpenSession(handle));
+        if let Err(refusal) = grants.into_iter().try_for_each(|request| self.grant(handle, request))
+        {
+            self.close(handle);
+            return Err(refusal.into());
+        }
+        Ok(self.view(handle))
+    }
+
+    /// Closing a closed session is harmless.
+    pub fn close_session(&mut self, name: &str) -> Result<Closed> {
+        let (handle, _) = self.session_named(name)?;
+        self.close(handle);
+        self.drain_rings();
+        self.record_lost_denials();
+        let Session { id, denials, other_denials, .. } = &self.state.sessions[&handle];
+        let closed =
+            Closed { id: id.clone(), denials: denials.clone(), other_denials: *other_denials };
+        self.tend_session(handle);
+        self.sync();
+        Ok(closed)
+    }
+
+    pub(super) fn session_named(&self, name: &str) -> Result<(Handle, &Session)> {
+        (self.state.session(name)).with_context(|| {
+            format!("there is no session {name:?}; `pass-agent session list` shows them")
+        })
+    }
+
+    pub(super) fn open_session_named(&self, name: &str) -> Result<(Handle, &Session)> {
+        let (handle, session) = self.session_named(name)?;
+        ensure!(session.open, "the session {name:?} is closed; open a new one");
+        Ok((handle, session))
+    }
+
+    pub(super) fn recover_sessions(&mut self) {
+        for id in self.cgroups.keys() {
+            if !self.cgroups.get(id).is_some_and(|handle| self.state.sessions.contains_key(&handle))
+            {
+                self.cgroups.remove(id);
+            }
+        }
+        // Before the grants' effects, which name their sessions.
+        self.effects.splice(..0, self.state.sessions.keys().copied().map(Effect::OpenSession));
+        self.state.sessions.keys().for_each(|handle| self.fill_session_slot(*handle));
+    }
+
+    /// From here on the cgroup's processes are in the session.
+    pub(super) fn install_session(&mut self, handle: Handle) -> Result<()> {
+        let Some(session) = self.state.sessions.get(&handle) else { return Ok(()) };
+        let Opening { cgroup, runner, .. } = session.opening.clone();
+        let levels = &self.kernel.control().levels;
+        levels.set(levels.get() | 1 << cgroup.level);
+        self.cgroups.insert(cgroup.id, handle)?;
+        self.notify(Notice::Opened { session: handle, cgroup, runner });
+        Ok(())
+    }
+
+    pub(super) fn tend_sessions(&mut self) {
+        for handle in self.state.sessions.keys().copied().collect::<Vec<_>>() {
+            self.tend_session(handle);
+        }
+        if self.has_lingering_links {
+            self.has_lingering_links =
+                self.kernel.unpin_defunct(|id| self.cgroups.get(id).is_some());
+        }
+    }
+
+    pub(super) fn end_session(&mut self, handle: Handle) {
+        let Some(session) = self.state.sessions.get(&handle) else { return };
+        let (id, cgroup) = (session.id.clone(), session.opening.cgroup.clone());
+        self.record(Record::Session(Box::new(SessionChange {
+            session: id,
+            handle,
+            change: Change::Ended,
+        })));
+        self.effects.push(Effect::DropSession(handle, cgroup));
+    }
+
+    pub(super) fn drop_session(&mut self, handle: Handle, cgroup: &Cgroup) {
+        if self.cgroups.get(cgroup.id) == Some(handle) {
+            self.cgroups.remove(cgroup.id);
+        }
+        // A session that opened in the same turn may have the slot already.
+        self.kernel.session(handle).handle.replace(handle.0, 0);
+        let levels = self
+            .state
+            .sessions
+            .values()
+            .fold(0, |levels, session| levels | 1 << session.opening.cgroup.level);
+        self.kernel.control().levels.set(levels);
+        self.has_lingering_links |= !cgroup.path.starts_with(&self.kernel.cgroup);
+        self.notify(Notice::Ended { session: handle });
+    }
+
+    fn fill_session_slot(&self, handle: Handle) {
+        let (slot, session) = (self.kernel.session(handle), &self.state.sessions[&handle]);
+        slot.generation.set(session.generation);
+        slot.network_only.set((session.opening.mode == Mode::NetworkOnly).into());
+        slot.handle.set(handle.0);
+    }
+
+    fn close(&mut self, handle: Handle) {
+        let session = &self.state.sessions[&handle];
+        if session.open {
+            let change =
+                SessionChange { session: session.id.clone(), handle, change: Change::Closed };
+            self.kernel.session(handle).generation.add(1);
+            for grant in session.grants.clone() {
+                self.end_grant(grant);
+            }
+            self.record(Record::Session(Box::new(change)));
+        }
+    }
+
+    /// Closes a session that nobody is left to close, and ends one whose cgroup is gone.
+    fn tend_session(&mut self, handle: Handle) {
+        let Session { opening: Opening { cgroup, runner, .. }, open, .. } =
+            &self.state.sessions[&handle];
+        if runner.is_some_and(|pid| !(*open && process::is_alive(pid)))
+            && !cgroup::is_populated(&cgroup.path)
+        {
+            cgroup::remove_empty(&cgroup.path);
+        }
+        let replaced = !open && self.cgroups.get(cgroup.id).is_some_and(|tenant| tenant > handle);
+        if replaced || !cgroup::exists(cgroup) {
+            self.close(handle);
+            self.begin_ending(Ending::Session(handle));
+        }
+    }
+
+    fn free_session_handle(&mut self) -> Result<Handle> {
+        let limit = self.config.max_sessions;
+        if self.state.sessions.len() >= limit {
+            self.tend_sessions();
+            self.sync();
+        }
+        Reason::CapacityExceeded.when(self.state.sessions.len() >= limit, || {
+            format!(
+                "the node holds {limit} sessions (max_sessions); end one, and remove its cgroup"
+            )
+        })?;
+        Reason::ReceiptUnavailable
+            .when(!self.log.has_room(), || "the log's disk is full; free some space")?;
+        // In turn, like grant slots. The last slot is the self-test's.
+        let mut taken = [false; SESSION_SLOTS - 1];
+        self.state.sessions.keys().for_each(|handle| taken[handle.slot() as usize] = true);
+        let serial = self.state.serial + 1;
+        let slot = (0..taken.len())
+            .map(|step| (serial as usize + step) % taken.len())
+            .find(|slot| !taken[*slot]);
+        Ok(Handle::new(serial, slot.context("every session slot is taken")? as u32))
+    }
+
+    fn check_opening(&self, name: &str, mode: Mode) -> Result<()> {
+        let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+        ensure!(
+            (1..=128).contains(&name.len()) && name.bytes().all(is_plain),
+            "{name:?} cannot name a session; use up to 128 letters, digits, dots, dashes and underscores, as in build-7"
+        );
+        ensure!(
+            self.open_session_named(name).is_err(),
+            "a session named {name:?} is open; choose another name, or run `pass-agent session close {name}`"
+        );
+        ensure!(
+            mode == Mode::NetworkOnly || self.kernel.mode == Mode::Full,
+            "the daemon runs with --network-only; pass that flag here too, or restart the daemon without it"
+        );
+        Ok(())
+    }
+
+    fn make_cgroup(&self, name: &str) -> Result<Cgroup> {
+        self.kernel.ensure_own_cgroup()?;
+        // The prefix keeps a name from meeting one of the cgroup's own files.
+        let path = self.kernel.cgroup.join(format!("session-{name}"));
+        fs::create_dir(&path)
+            .with_context(|| format!("cannot create the cgroup {}", path.display()))?;
+        self.kernel.hierarchy.describe(&path)
+    }
+
+    /// Attaching comes before the record. A crash between them leaves the cgroup denied.
+    fn adopt_cgroup(&self, path: &Path) -> Result<Cgroup> {
+        let cgroup = self.kernel.hierarchy.describe(path)?;
+        let (path, shown) = (&cgroup.path, cgroup.path.display());
+        let overlaps = |other: &Path| other.starts_with(path) || path.starts_with(other);
+        ensure!(
+            !overlaps(&self.kernel.cgroup),
+            "{shown} belongs to `pass-agent run`; name another cgroup"
+        );
+        let daemon =
+            self.kernel.hierarchy.of_process(std::process::id() as i32).unwrap_or_default();
+        ensure!(
+            !daemon.starts_with(path),
+            "the daemon itself runs in {shown}; name another cgroup"
+        );
+        for Session { opening: other, open, .. } in self.state.sessions.values() {
+            if overlaps(&other.cgroup.path)
+                && cgroup::exists(&other.cgroup)
+                && (*open || other.cgroup != cgroup)
+            {
+                let (name, theirs) = (&other.name, other.cgroup.path.display());
+                bail!(
+                    "sessions do not nest, and the session {name:?} is on {theirs}; name another cgroup"
+                );
+            }
+        }
+        self.kernel.attach(path)?;
+        Ok(cgroup)
+    }
+}

@@ -1,0 +1,73 @@
+//! What the engine tells about itself.
+
+use anyhow::Result;
+use pass_common::{abi::Handle, pass::UNLIMITED};
+
+use super::Engine;
+use crate::protocol::{GrantView, SessionView, Status};
+
+impl Engine {
+    pub fn status(&mut self, malformed_dns: u64) -> Status {
+        self.read_rings();
+        Status {
+            enforcing: true,
+            mode: self.kernel.mode,
+            pid: std::process::id(),
+            node: self.node.clone(),
+            sessions: self.state.sessions.values().filter(|session| session.open).count(),
+            grants: self
+                .state
+                .grants
+                .keys()
+                .filter(|grant| !self.is_ending.contains(grant))
+                .count(),
+            receipts: self.state.receipts,
+            log_sequence: self.log.sequence(),
+            log_has_room: self.log.has_room(),
+            malformed_dns,
+            malformed_hellos: self.kernel.control().malformed_hellos.get(),
+        }
+    }
+
+    pub fn list_sessions(&self) -> Vec<SessionView> {
+        self.state.sessions.keys().map(|handle| self.view(*handle)).collect()
+    }
+
+    pub fn show_session(&self, name: &str) -> Result<SessionView> {
+        Ok(self.view(self.open_session_named(name)?.0))
+    }
+
+    /// The session of that name, if any of its sockets has sent anything.
+    pub fn sending_session(&self, name: &str) -> Option<Handle> {
+        let (handle, session) = self.state.session(name)?;
+        let has_sent = |grant: &Handle| self.slots.spent(*grant, &self.state.grants[grant]).1 > 0;
+        session.grants.iter().any(has_sent).then_some(handle)
+    }
+
+    pub(super) fn view(&self, handle: Handle) -> SessionView {
+        let session = &self.state.sessions[&handle];
+        let live = session.grants.iter().filter(|grant| !self.is_ending.contains(grant));
+        SessionView {
+            id: session.id.clone(),
+            name: session.opening.name.clone(),
+            cgroup: session.opening.cgroup.path.clone(),
+            mode: session.opening.mode,
+            open: session.open,
+            binding: session.opening.binding.clone(),
+            grants: live.map(|grant| self.grant_view(*grant)).collect(),
+        }
+    }
+
+    fn grant_view(&self, handle: Handle) -> GrantView {
+        let grant = &self.state.grants[&handle];
+        let (lease, (uses, bytes)) = (&grant.lease, self.slots.spent(handle, grant));
+        GrantView {
+            pass_id: grant.pass.pass_id.clone(),
+            grant: lease.action.clone(),
+            target: lease.action.flag().1,
+            uses_left: (lease.uses != UNLIMITED).then(|| lease.uses - uses),
+            bytes_left: lease.bytes.map(|budget| budget - bytes),
+            expires_at: grant.pass.expires_at,
+        }
+    }
+}

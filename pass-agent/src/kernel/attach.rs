@@ -1,0 +1,95 @@
+//! Attaching the cgroup programs to a cgroup.
+
+use std::{
+    ffi::CString,
+    fs::{self, File},
+    os::{
+        fd::{AsRawFd as _, FromRawFd as _, OwnedFd},
+        unix::{ffi::OsStrExt as _, fs::MetadataExt as _},
+    },
+    path::Path,
+};
+
+use anyhow::{Context as _, Result};
+use aya::programs::{
+    CgroupAttachMode, CgroupSkb, CgroupSkbAttachType as Skb, CgroupSock, CgroupSockAddr,
+    CgroupSockAddrAttachType as Addr, CgroupSockAttachType as Sock, links::FdLink,
+};
+
+use super::{Kernel, load};
+
+impl Kernel {
+    /// From now on, a socket made in `cgroup` or below it works only within a session.
+    pub fn attach(&self, cgroup: &Path) -> Result<()> {
+        let directory = File::open(cgroup)?;
+        let links = self.pins.join("cgroups").join(directory.metadata()?.ino().to_string());
+        if links.exists() {
+            return Ok(());
+        }
+        let attach_all = |links: &Path| {
+            macro_rules! attach {
+                ($($kind:ident $name:literal $hook:expr,)*) => {$(
+                    let mut program = $kind::from_pin(self.pins.join("programs").join($name), $hook)?;
+                    // Links stack with other programs on the cgroup whatever the mode.
+                    let link = program.attach(&directory, CgroupAttachMode::Single)?;
+                    FdLink::try_from(program.take_link(link)?)?.pin(links.join($name))?;
+                )*};
+            }
+            for (name, hook) in [("egress", Skb::Egress), ("ingress", Skb::Ingress)] {
+                let mut program = CgroupSkb::from_pin(self.pins.join("programs").join(name), hook)?;
+                let link = program.attach(&directory, hook, CgroupAttachMode::Single)?;
+                FdLink::try_from(program.take_link(link)?)?.pin(links.join(name))?;
+            }
+            attach! {
+                CgroupSock "sock_create" Sock::SockCreate,
+                CgroupSock "sock_release" Sock::SockRelease,
+                CgroupSockAddr "connect4" Addr::Connect4,
+                CgroupSockAddr "connect6" Addr::Connect6,
+                CgroupSockAddr "sendmsg4" Addr::UDPSendMsg4,
+                CgroupSockAddr "sendmsg6" Addr::UDPSendMsg6,
+                CgroupSockAddr "recvmsg4" Addr::UDPRecvMsg4,
+                CgroupSockAddr "recvmsg6" Addr::UDPRecvMsg6,
+                CgroupSockAddr "bind4" Addr::Bind4,
+                CgroupSockAddr "bind6" Addr::Bind6,
+            }
+            Ok(())
+        };
+        load::publish_links(&links, attach_all)
+            .with_context(|| format!("cannot attach to the cgroup {}", cgroup.display()))
+    }
+
+    /// Unpins the links of cgroups that the kernel has freed, and says whether others are left
+    /// that `in_use` does not claim.
+    ///
+    /// A removed cgroup lives on while one of its sockets does, and that socket may hold data
+    /// which was dropped. So its links stay until the kernel itself has let go of them.
+    pub fn unpin_defunct(&self, in_use: impl Fn(u64) -> bool) -> bool {
+        let own = crate::sys::cgroup::id(&self.cgroup);
+        let mut lingering = false;
+        for entry in fs::read_dir(self.pins.join("cgroups")).into_iter().flatten().flatten() {
+            let id = entry.file_name().to_str().and_then(|name| name.parse().ok());
+            if id.is_some_and(|id| Some(id) != own && !in_use(id)) {
+                lingering |= !(is_defunct(&entry.path().join("egress"))
+                    && load::remove(&entry.path()).is_ok());
+            }
+        }
+        lingering
+    }
+}
+
+/// aya does not say which cgroup a link is on.
+fn is_defunct(link: &Path) -> bool {
+    const BPF_OBJ_GET: u32 = 7;
+    let Ok(path) = CString::new(link.as_os_str().as_bytes()) else { return false };
+    let attributes = [path.as_ptr() as u64, 0];
+    // SAFETY: the kernel reads the attributes and the path, and returns a new descriptor or -1.
+    let link = match unsafe {
+        libc::syscall(libc::SYS_bpf, BPF_OBJ_GET, &attributes, size_of_val(&attributes))
+    } {
+        ..0 => return false,
+        // SAFETY: nothing else owns the new descriptor.
+        fd => unsafe { OwnedFd::from_raw_fd(fd as i32) },
+    };
+    let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", link.as_raw_fd()));
+    info.is_ok_and(|info| info.lines().any(|line| line == "cgroup_id:\t0"))
+}

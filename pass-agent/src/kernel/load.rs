@@ -1,0 +1,163 @@
+//! Loading the programs and pinning them.
+//!
+//! Pins: `maps/NAME`, `programs/NAME` for the cgroup programs, `cgroups/ID/NAME` for their links,
+//! and `lsm/NAME` for the LSM links. A directory of links gets its name only once it is complete.
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context as _, Result, ensure};
+use aya::{
+    Ebpf, EbpfLoader, VerifierLogLevel,
+    programs::{Program, links::FdLink},
+};
+use pass_common::{abi::*, canonical::Digest, record::Mode};
+
+use super::{btf, requirements, shared::Shared};
+use crate::{
+    config::{Config, Paths},
+    sys::{self, cgroup, mounts},
+};
+
+static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/pass-ebpf"));
+
+/// Makes sure that the programs for `mode` are loaded, and returns the directory of their pins.
+pub fn load(paths: &Paths, config: &Config, mode: Mode) -> Result<PathBuf> {
+    mounts::ensure_bpf(&paths.bpf)
+        .with_context(|| format!("cannot mount a BPF file system at {}", paths.bpf.display()))?;
+    let pins = paths.pins();
+    let build = Digest::of(OBJECT).short();
+    let stand_ins = (u64::from(config.stand_in_v4.network().to_bits()), config.stand_in_count());
+
+    let pinned = Shared::<Control>::open(&pins, "CONTROL")
+        .ok()
+        .filter(|control| control[0].instance.get() != 0);
+    let same_build = pinned.as_ref().is_some_and(|control| control[0].build.get() == build);
+    let same_range = pinned.is_some_and(|control| {
+        (control[0].stand_in_base.get(), control[0].stand_in_count.get()) == stand_ins
+    });
+    let mut object = None;
+    if !(same_build && same_range) {
+        // Every version keeps its sessions in this map, under the same key.
+        let in_use = super::Table::<u64, Handle>::open(&pins, "CGROUPS")
+            .is_ok_and(|cgroups| !cgroups.keys().is_empty());
+        ensure!(
+            !in_use,
+            "sessions are still confined {}, and stay so. End their processes and run `pass-agent unload`, then start again",
+            if same_build {
+                "under another stand_in_v4"
+            } else {
+                "by the programs of another version"
+            }
+        );
+        remove(&pins)?;
+        load_cgroup_programs(object.insert(open_object(&pins)?), &pins)?;
+        let control = &Shared::<Control>::open(&pins, "CONTROL")?[0];
+        control.build.set(build);
+        control.seed.set(u64::from_ne_bytes(sys::random()) | 1 << 63);
+        control.stand_in_base.set(stand_ins.0);
+        control.stand_in_count.set(stand_ins.1);
+        control.instance.set(u64::from_ne_bytes(sys::random()) | 1);
+    }
+    if mode == Mode::Full && !pins.join("lsm").exists() {
+        let mut object = object.map_or_else(|| open_object(&pins), Ok)?;
+        publish_links(&pins.join("lsm"), |links| attach_lsm(&mut object, links))
+            .context(requirements::LSM_ADVICE)?;
+    }
+    Ok(pins)
+}
+
+/// Lifts enforcement.
+pub fn unload(paths: &Paths) -> Result<()> {
+    remove(&paths.pins())?;
+    if paths.root.is_some() && mounts::is_bpf(&paths.bpf) {
+        mounts::unmount(&paths.bpf).context("cannot unmount the BPF file system")?;
+    }
+    if let Ok(hierarchy) = cgroup::Hierarchy::find() {
+        cgroup::remove_empty(&hierarchy.mount.join(&paths.cgroup));
+    }
+    Ok(())
+}
+
+/// Lets `pin` fill a directory, which then takes the name `path`.
+pub(super) fn publish_links(path: &Path, pin: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    // The BPF file system allows no dot in a name.
+    let staged = path.with_file_name("staged");
+    remove(&staged)?;
+    fs::create_dir_all(&staged)?;
+    match pin(&staged) {
+        Ok(()) => Ok(fs::rename(&staged, path)?),
+        Err(error) => remove(&staged).and(Err(error)),
+    }
+}
+
+pub(super) fn remove(path: &Path) -> Result<()> {
+    match fs::remove_dir_all(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        result => result.with_context(|| format!("cannot remove the pins in {}", path.display())),
+    }
+}
+
+/// Creates and pins the maps, or takes those that are pinned.
+fn open_object(pins: &Path) -> Result<Ebpf> {
+    let types = fs::read(btf::PATH).with_context(|| format!("cannot read {}", btf::PATH))?;
+    let offsets = btf::Btf::parse(&types)?.offsets()?;
+    let directory = pins.join("maps");
+    fs::create_dir_all(&directory)?;
+    let pinned: Vec<_> = fs::read_dir(&directory)?
+        .flatten()
+        .filter_map(|entry| entry.file_name().into_string().ok())
+        .collect();
+
+    let mut loader = EbpfLoader::new();
+    loader.btf(None).verifier_log_level(VerifierLogLevel::DEBUG | VerifierLogLevel::STATS);
+    loader.override_global("OFFSETS", &offsets.0, true);
+    for name in &pinned {
+        loader.map_pin_path(name, directory.join(name));
+    }
+    let object = loader.load(OBJECT).context("cannot create the kernel's maps")?;
+    for (name, map) in object.maps().filter(|(name, _)| pinned.is_empty() && !name.starts_with('.'))
+    {
+        map.pin(directory.join(name))?;
+    }
+    Ok(object)
+}
+
+fn load_cgroup_programs(object: &mut Ebpf, pins: &Path) -> Result<()> {
+    fs::create_dir_all(pins.join("programs"))?;
+    for (name, program) in object.programs_mut() {
+        match program {
+            Program::CgroupSock(program) => program.load(),
+            Program::CgroupSockAddr(program) => program.load(),
+            Program::CgroupSkb(program) => program.load(),
+            _ => continue,
+        }
+        .map_err(|error| refused(name, &error))?;
+        program.pin(pins.join("programs").join(name))?;
+    }
+    Ok(())
+}
+
+/// Each LSM program has the name of its hook.
+fn attach_lsm(object: &mut Ebpf, links: &Path) -> Result<()> {
+    let types = aya::Btf::from_sys_fs()?;
+    for (name, program) in object.programs_mut() {
+        let Program::Lsm(program) = program else { continue };
+        program.load(name, &types).map_err(|error| refused(name, &error))?;
+        let link =
+            program.attach().with_context(|| format!("cannot attach to the LSM hook {name}"))?;
+        FdLink::from(program.take_link(link)?).pin(links.join(name))?;
+    }
+    Ok(())
+}
+
+/// The verifier's log can run to megabytes, and the cause is at its end.
+fn refused(name: &str, error: &aya::programs::ProgramError) -> anyhow::Error {
+    let text = error.to_string();
+    let (first, rest) = text.split_once('\n').unwrap_or((&text, ""));
+    let lines: Vec<_> = rest.lines().collect();
+    let end = lines[lines.len().saturating_sub(60)..].join("\n");
+    anyhow::anyhow!("the kernel refused the program {name}: {first}\n{end}")
+}

@@ -1,0 +1,134 @@
+//! The programs in the kernel and their maps. All of it is pinned, and outlives the daemon.
+
+mod attach;
+mod btf;
+mod load;
+pub mod requirements;
+mod ring;
+mod self_test;
+mod shared;
+mod table;
+
+use std::{
+    fs::File,
+    os::{fd::AsRawFd as _, unix::fs::OpenOptionsExt as _},
+    path::{Path, PathBuf},
+    sync::Mutex,
+};
+
+use anyhow::{Context as _, Result, ensure};
+use pass_common::{abi::*, record::Mode};
+
+use self::shared::Shared;
+pub use self::{
+    load::unload,
+    ring::RingReader,
+    table::{Table, Tags},
+};
+use crate::{
+    config::{Config, Paths},
+    sys::{self, cgroup::Hierarchy},
+};
+
+/// The loaded programs. Their arrays are mapped into our memory, so any thread can use them.
+pub struct Kernel {
+    pub mode: Mode,
+    pub hierarchy: Hierarchy,
+    /// The cgroup that holds the sessions of `run`. The programs are attached to it once.
+    pub cgroup: PathBuf,
+    pins: PathBuf,
+    control: Shared<Control>,
+    sessions: Shared<Session>,
+    grants: Shared<Grant>,
+    asking_identity: Mutex<()>,
+}
+
+impl Kernel {
+    /// Takes over what is pinned, or loads it, and proves that it enforces.
+    ///
+    /// This forks, so call it before any thread is started.
+    pub fn start(paths: &Paths, config: &Config, mode: Mode) -> Result<Self> {
+        let hierarchy = Hierarchy::find()?;
+        let cgroup = hierarchy.mount.join(&paths.cgroup);
+        let pins = load::load(paths, config, mode)?;
+        let mut kernel = Self {
+            mode,
+            hierarchy,
+            cgroup,
+            control: Shared::open(&pins, "CONTROL")?,
+            sessions: Shared::open(&pins, "SESSIONS")?,
+            grants: Shared::open(&pins, "GRANTS")?,
+            pins,
+            asking_identity: Mutex::new(()),
+        };
+        kernel.ensure_own_cgroup()?;
+        self_test::run(&mut kernel)?;
+        Ok(kernel)
+    }
+
+    /// Makes the cgroup for `run`, and attaches to it, unless both are done.
+    pub fn ensure_own_cgroup(&self) -> Result<()> {
+        std::fs::create_dir_all(&self.cgroup)
+            .with_context(|| format!("cannot create the cgroup {}", self.cgroup.display()))?;
+        self.attach(&self.cgroup)
+    }
+
+    pub fn control(&self) -> &Control {
+        &self.control[0]
+    }
+
+    /// The slot that a session has or will have.
+    pub fn session(&self, handle: Handle) -> &Session {
+        &self.sessions[handle.slot() as usize]
+    }
+
+    pub fn grant(&self, handle: Handle) -> &Grant {
+        &self.grants[handle.slot() as usize]
+    }
+
+    pub fn is_live(&self, session: Handle, grant: Handle) -> bool {
+        self.grant(grant).is_live(grant, self.session(session), sys::boot_ns())
+    }
+
+    /// Whether a commit under the grant would succeed now.
+    pub fn can_spend(&self, session: Handle, grant: Handle) -> bool {
+        self.grant(grant).check(grant, self.session(session), sys::boot_ns()) == Outcome::Committed
+    }
+
+    pub fn table<K: bytemuck::Pod, V: bytemuck::Pod>(&self, name: &str) -> Result<Table<K, V>> {
+        Table::open(&self.pins, name)
+    }
+
+    pub fn tags(&self) -> Result<Tags> {
+        Tags::open(&self.pins)
+    }
+
+    pub fn ring(&self, name: &str) -> Result<RingReader> {
+        RingReader::open(&self.pins, name)
+    }
+
+    /// What the LSM programs call the directory entry at `path`.
+    pub fn identity(&self, path: &Path) -> Result<[u64; 2]> {
+        let file = File::options().read(true).custom_flags(libc::O_PATH).open(path)?;
+        let (_turn, control) = (self.asking_identity.lock(), self.control());
+        control.identity.iter().for_each(|word| word.set(0));
+        // SAFETY: `F_GETFD` ignores its argument, which only our LSM program reads.
+        unsafe {
+            libc::syscall(libc::SYS_fcntl, file.as_raw_fd(), libc::F_GETFD, control.seed.get())
+        };
+        let identity = [control.identity[0].get(), control.identity[1].get()];
+        ensure!(identity != [0; 2], "the LSM programs did not answer");
+        Ok(identity)
+    }
+
+    /// The programs' diagnostics, to be flushed when it is readable.
+    pub fn diagnostics(&self) -> Result<aya_log::EbpfLogger<&'static dyn tracing::log::Log>> {
+        let program = aya::programs::ProgramInfo::from_pin(self.pins.join("programs/sock_create"))?;
+        Ok(aya_log::EbpfLogger::init_from_id(program.id())?)
+    }
+}
+
+fn open_map(pins: &Path, name: &str) -> Result<aya::maps::MapData> {
+    aya::maps::MapData::from_pin(pins.join("maps").join(name))
+        .with_context(|| format!("cannot open the map {name}"))
+}

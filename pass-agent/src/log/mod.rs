@@ -1,0 +1,48 @@
+//! The receipt log on disk: a directory of segments, and the signed head beside them.
+
+mod reader;
+mod writer;
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context as _, Result};
+use pass_common::chain::Head;
+
+pub use self::{reader::for_each_line, writer::Log};
+
+const HEAD: &str = "head.json";
+const OPEN: &str = "jsonl";
+const CLOSED: &str = "jsonl.gz";
+
+/// The latest position that the node has signed, if the log has one beside it.
+pub fn saved_head(directory: &Path) -> Result<Option<Head>> {
+    let path = directory.join(HEAD);
+    path.exists().then(|| read_head(&path)).transpose()
+}
+
+pub fn read_head(path: &Path) -> Result<Head> {
+    let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    serde_json::from_slice(&bytes)
+        .with_context(|| format!("{} is not a signed head", path.display()))
+}
+
+/// The sequence number that each segment starts at, in order.
+fn segments(directory: &Path) -> io::Result<Vec<u64>> {
+    let mut starts = Vec::new();
+    for entry in fs::read_dir(directory)? {
+        let name = entry?.file_name();
+        if let Some((start, OPEN | CLOSED)) = name.to_str().and_then(|name| name.split_once('.')) {
+            starts.extend(start.parse::<u64>());
+        }
+    }
+    starts.sort_unstable();
+    starts.dedup();
+    Ok(starts)
+}
+
+fn segment_path(directory: &Path, start: u64, extension: &str) -> PathBuf {
+    directory.join(format!("{start:020}.{extension}"))
+}

@@ -1,0 +1,241 @@
+//! Every DNS query of a session ends here, and none is forwarded.
+//!
+//! Each name gets a stand-in address, pass or no pass. Only once a live pass covers a name does the
+//! daemon look it up itself, and tell the kernel where that stand-in leads.
+
+mod book;
+mod hosts;
+mod reach;
+mod search;
+mod serve;
+mod upstream;
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::HashMap,
+    rc::Rc,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use pass_common::{
+    abi::Handle,
+    host::Pattern,
+    reason::Reason,
+    record::{Gate, Receipt},
+};
+use tokio::task::{JoinHandle, spawn_local};
+
+use self::{
+    book::{Book, Known, Tables},
+    hosts::Hosts,
+    upstream::Upstream,
+};
+use crate::{config::Config, engine::Jobs, kernel::Kernel};
+
+/// Names that were looked up before their pass came, and are resolved as it is admitted. Any
+/// others are resolved when they are next looked up or dialled.
+const RESOLVED_ON_ADMISSION: usize = 32;
+
+/// Lives on the daemon's one async thread.
+pub struct Resolver {
+    kernel: Arc<Kernel>,
+    jobs: Jobs,
+    config: Config,
+    tables: Rc<RefCell<Tables>>,
+    upstream: Upstream,
+    hosts: RefCell<Hosts>,
+    books: RefCell<HashMap<Handle, Rc<RefCell<Book>>>>,
+    listeners: RefCell<HashMap<Handle, serve::Listeners>>,
+    pub malformed: Cell<u64>,
+}
+
+/// What a session is told about a name.
+enum Answer {
+    /// The name's index, and whether it is reached over IPv6.
+    StandIn(u32, bool),
+    Empty,
+    NoSuchName,
+    Failure,
+}
+
+impl Resolver {
+    pub fn new(kernel: Arc<Kernel>, jobs: Jobs, config: Config) -> Result<Rc<Self>> {
+        Ok(Rc::new(Self {
+            tables: Rc::new(RefCell::new(Tables::open(&kernel, &config)?)),
+            upstream: Upstream::new(config.resolv_conf.clone()),
+            hosts: RefCell::new(Hosts::read(&config.hosts)),
+            books: RefCell::default(),
+            listeners: RefCell::default(),
+            malformed: Cell::new(0),
+            kernel,
+            jobs,
+            config,
+        }))
+    }
+
+    pub fn open(&self, session: Handle) {
+        let book = Book::recover(session, self.kernel.clone(), self.tables.clone());
+        self.books.borrow_mut().insert(session, Rc::new(RefCell::new(book)));
+    }
+
+    /// Drops what the kernel holds for sessions that ended while the daemon was away.
+    pub fn forget_unclaimed(&self) {
+        self.tables.borrow_mut().forget_unclaimed();
+    }
+
+    pub fn end(&self, session: Handle) {
+        self.stop_listening(session);
+        if let Some(book) = self.books.borrow_mut().remove(&session) {
+            spawn_local(async move {
+                while book.borrow_mut().forget_some() {
+                    tokio::task::yield_now().await;
+                }
+            });
+        }
+    }
+
+    /// Routes the names that a new pass covers. They can be dialled once the tasks are done.
+    pub fn granted(
+        self: &Rc<Self>,
+        session: Handle,
+        grant: Handle,
+        pattern: &Pattern,
+    ) -> Vec<JoinHandle<()>> {
+        self.follow_hosts_file();
+        let Some(book) = self.book(session) else { return Vec::new() };
+        let covered = book.borrow_mut().add_grant(pattern, grant, &self.hosts.borrow());
+        covered
+            .into_iter()
+            .rev()
+            .take(RESOLVED_ON_ADMISSION)
+            .map(|name| self.refresh_later(&book, name))
+            .collect()
+    }
+
+    pub fn settled(&self, session: Handle, grant: Handle, pattern: &Pattern) {
+        if let Some(book) = self.book(session) {
+            book.borrow_mut().remove_grant(pattern, grant);
+        }
+    }
+
+    pub fn dialled(self: &Rc<Self>, session: Handle, name: u32) {
+        if let Some(book) = self.book(session).filter(|book| book.borrow_mut().touch(name)) {
+            self.refresh_later(&book, name);
+        }
+    }
+
+    /// Keeps the addresses of names in use fresh, for clients that never look them up again.
+    pub fn tick(self: &Rc<Self>) {
+        self.follow_hosts_file();
+        for book in self.books.borrow().values() {
+            let stale = book.borrow_mut().stale_names_in_use();
+            stale.into_iter().for_each(|name| drop(self.refresh_later(book, name)));
+        }
+    }
+
+    fn book(&self, session: Handle) -> Option<Rc<RefCell<Book>>> {
+        self.books.borrow().get(&session).cloned()
+    }
+
+    fn follow_hosts_file(&self) {
+        if self.hosts.borrow().is_outdated(&self.config.hosts) {
+            self.hosts.replace(Hosts::read(&self.config.hosts));
+            self.books
+                .borrow()
+                .values()
+                .for_each(|book| book.borrow_mut().route_hosts(&self.hosts.borrow()));
+        }
+    }
+
+    /// The answer, if it needs no lookup of ours. Otherwise the name to [`Resolver::refresh`].
+    fn answer(
+        self: &Rc<Self>,
+        book: &RefCell<Book>,
+        search: &search::SearchList,
+        name: &str,
+    ) -> Result<Answer, u32> {
+        let mut book = book.borrow_mut();
+        let covered = book.covering(name).is_some();
+        if !covered && search.is_expansion(&mut book, name) {
+            return Ok(Answer::NoSuchName);
+        }
+        let Some(index) = book.intern(name) else {
+            if !std::mem::replace(&mut book.reported_full, true) {
+                let why =
+                    "the session has looked up as many names as it may (max_names_per_session)";
+                self.deny(book.session, name, Reason::CapacityExceeded, why.into());
+            }
+            return Ok(Answer::Failure);
+        };
+        if covered && book.touch(index) { Err(index) } else { Ok(book.answer(index, covered)) }
+    }
+
+    fn refresh_later(self: &Rc<Self>, book: &Rc<RefCell<Book>>, name: u32) -> JoinHandle<()> {
+        let (resolver, book) = (self.clone(), book.clone());
+        spawn_local(async move { resolver.refresh(&book, name).await })
+    }
+
+    /// Looks a name up, if a live pass covers it and its addresses are stale.
+    async fn refresh(self: &Rc<Self>, book: &RefCell<Book>, index: u32) {
+        let Some((name, turn)) = book.borrow_mut().turn_to_refresh(index) else { return };
+        let _turn = turn.lock().await;
+        let session = book.borrow().session;
+        let Some((pattern, grant)) =
+            book.borrow().covering(&name).filter(|_| book.borrow().is_stale(index))
+        else {
+            return;
+        };
+        let listed = self.hosts.borrow().addresses(&name);
+        let (addresses, fresh_until) = if listed.is_empty() {
+            // The agent chose these labels, and they are about to leave the node.
+            if pattern.is_wildcard() && !book.borrow().has_receipt(index) {
+                let receipt =
+                    Receipt::new(Gate::Resolver, "lookup", name.to_string(), Reason::Authorized);
+                if !self
+                    .jobs
+                    .call(move |engine| engine.record_for(session, grant, receipt))
+                    .await
+                    .unwrap_or(false)
+                {
+                    return;
+                }
+            }
+            match self.upstream.lookup(&name).await {
+                Some(found) => found,
+                None => return book.borrow_mut().note_failure(index),
+            }
+        } else {
+            (listed.clone(), Instant::now() + Duration::from_secs(1))
+        };
+
+        let usable = reach::usable(
+            &addresses,
+            !listed.is_empty(),
+            pattern.is_any(),
+            self.config.stand_in_v4,
+        );
+        let known = match (usable.first(), addresses.first()) {
+            (Some(address), _) => Known::Reachable { v6: address.is_ipv6() },
+            (None, None) => Known::NoSuchName,
+            (None, Some(address)) => {
+                let why = format!(
+                    "the name resolves to {address}, which a pass for {} may not reach",
+                    pattern.as_str()
+                );
+                self.deny(session, &name, Reason::NoPass, why);
+                Known::Refused
+            }
+        };
+        book.borrow_mut().note_addresses(index, known, &usable, fresh_until);
+    }
+
+    fn deny(&self, session: Handle, name: &str, reason: Reason, why: String) {
+        let receipt = Receipt {
+            detail: Some(why),
+            ..Receipt::new(Gate::Resolver, "lookup", name.into(), reason)
+        };
+        self.jobs.send(move |engine| engine.record_for(session, Handle::NONE, receipt));
+    }
+}

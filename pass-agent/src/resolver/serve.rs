@@ -1,0 +1,247 @@
+//! The sockets that a session's queries are sent to.
+//!
+//! Each session has its own in each of its network namespaces. So the socket says who asks, and a
+//! flood fills nobody else's queue.
+
+use std::{
+    cell::RefCell,
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    path::Path,
+    rc::Rc,
+    time::Duration,
+};
+
+use anyhow::Result;
+use bytemuck::Zeroable as _;
+use hickory_proto::{
+    op::{Message, MessageType, OpCode, ResponseCode},
+    rr::{DNSClass, RData, Record, RecordType},
+};
+use pass_common::{abi::*, host::is_host_name};
+use socket2::{Domain, SockFilter, Socket, Type};
+use tokio::{
+    io::{AsyncReadExt as _, AsyncWriteExt as _},
+    net::{TcpListener, TcpStream, UdpSocket},
+    sync::Semaphore,
+    task::{JoinSet, spawn_local},
+};
+
+use super::{Answer, Resolver, book::Book, search::SearchList};
+use crate::sys::netns::{self, Namespace};
+
+/// A stand-in never changes. Asking again lets us see that a name is still in use.
+const TTL: u32 = 30;
+/// For each socket: lookups that wait for the upstream servers, or open connections.
+const AT_ONCE: usize = 64;
+const MAX_QUERY: usize = 1500;
+const IDLE: Duration = Duration::from_secs(30);
+
+/// Dropping it closes the sockets.
+#[derive(Default)]
+pub struct Listeners {
+    tasks: JoinSet<()>,
+    namespaces: Vec<u64>,
+}
+
+struct Server {
+    resolver: Rc<Resolver>,
+    book: Rc<RefCell<Book>>,
+    search: SearchList,
+}
+
+impl Resolver {
+    /// Serves a session in one more namespace. `resolv_conf` is the file that clients there read.
+    pub fn listen(
+        self: &Rc<Self>,
+        session: Handle,
+        namespace: &Namespace,
+        resolv_conf: &Path,
+    ) -> Result<()> {
+        let Some(book) = self.book(session) else { return Ok(()) };
+        let [v4, v6] = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()];
+        let (udp_v4, udp_v6, tcp_v4, tcp_v6) = namespace.enter(|| {
+            Ok((
+                bind(v4, Type::DGRAM)?,
+                bind(v6, Type::DGRAM).ok(),
+                bind(v4, Type::STREAM)?,
+                bind(v6, Type::STREAM).ok(),
+            ))
+        })?;
+        let (id, mut tables) = (netns::cookie(&udp_v4)?, self.tables.borrow_mut());
+        let sockets = [Some(udp_v4), udp_v6, Some(tcp_v4), tcp_v6];
+        let port =
+            |socket: &Option<Socket>| Some(socket.as_ref()?.local_addr().ok()?.as_socket()?.port());
+        let ports = bytemuck::cast(sockets.each_ref().map(|socket| port(socket).unwrap_or(0)));
+
+        let search = SearchList::read(&[&self.config.resolv_conf, resolv_conf]);
+        let server = Rc::new(Server { resolver: self.clone(), book, search });
+        let mut listeners = self.listeners.borrow_mut();
+        let listeners = listeners.entry(session).or_default();
+        for socket in sockets.into_iter().flatten() {
+            tables.tags.set(&socket, Tag { session, state: Tag::RESOLVER, ..Tag::zeroed() })?;
+            if socket.r#type()? == Type::DGRAM {
+                listeners
+                    .tasks
+                    .spawn_local(server.clone().serve_udp(UdpSocket::from_std(socket.into())?));
+            } else {
+                listeners
+                    .tasks
+                    .spawn_local(server.clone().serve_tcp(TcpListener::from_std(socket.into())?));
+            }
+        }
+        listeners.namespaces.push(id);
+        tables.resolvers.insert(SessionKey { session, id }, ports)
+    }
+
+    pub(super) fn stop_listening(&self, session: Handle) {
+        for id in self.listeners.borrow_mut().remove(&session).unwrap_or_default().namespaces {
+            self.tables.borrow_mut().resolvers.remove(SessionKey { session, id });
+        }
+    }
+}
+
+impl Server {
+    async fn serve_udp(self: Rc<Self>, socket: UdpSocket) {
+        let (socket, permits) = (Rc::new(socket), std::sync::Arc::new(Semaphore::new(AT_ONCE)));
+        let mut buffer = [0; MAX_QUERY];
+        loop {
+            // One query a turn, so that a flood delays another session by one answer at most.
+            tokio::task::yield_now().await;
+            let Ok((len, client)) = socket.recv_from(&mut buffer).await else { continue };
+            let Some(query) = self.parse(&buffer[..len]) else { continue };
+            match self.answer(&query) {
+                Ok(answer) => drop(socket.try_send_to(&self.reply(query, answer), client)),
+                Err(name) => {
+                    let (permit, server, socket) =
+                        (permits.clone().acquire_owned().await, self.clone(), socket.clone());
+                    spawn_local(async move {
+                        let answer = server.look_up(name).await;
+                        drop((socket.try_send_to(&server.reply(query, answer), client), permit));
+                    });
+                }
+            }
+        }
+    }
+
+    async fn serve_tcp(self: Rc<Self>, listener: TcpListener) {
+        let mut connections = JoinSet::new();
+        loop {
+            while connections.try_join_next().is_some() {}
+            if connections.len() >= AT_ONCE {
+                connections.join_next().await;
+            }
+            match listener.accept().await {
+                Ok((stream, _)) => drop(connections.spawn_local(self.clone().converse(stream))),
+                Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+            }
+        }
+    }
+
+    async fn converse(self: Rc<Self>, mut stream: TcpStream) -> Option<()> {
+        stream.set_nodelay(true).ok()?;
+        loop {
+            let exchange = async {
+                let mut bytes = vec![0; stream.read_u16().await.ok()?.into()];
+                stream.read_exact(&mut bytes).await.ok()?;
+                let query = self.parse(&bytes)?;
+                let answer = match self.answer(&query) {
+                    Ok(answer) => answer,
+                    Err(name) => self.look_up(name).await,
+                };
+                let reply = self.reply(query, answer);
+                stream
+                    .write_all(&[&(reply.len() as u16).to_be_bytes(), &*reply].concat())
+                    .await
+                    .ok()
+            };
+            tokio::time::timeout(IDLE, exchange).await.ok()??;
+            tokio::task::yield_now().await;
+        }
+    }
+
+    /// Anything but a query with one question is dropped and counted.
+    fn parse(&self, bytes: &[u8]) -> Option<Message> {
+        let query = (bytes.len() <= MAX_QUERY)
+            .then(|| Message::from_vec(bytes).ok())
+            .flatten()
+            .filter(|query| {
+                let is_query = query.metadata.message_type == MessageType::Query
+                    && query.metadata.op_code == OpCode::Query;
+                is_query && query.queries.len() == 1
+            });
+        self.resolver.malformed.update(|count| count + u64::from(query.is_none()));
+        query
+    }
+
+    fn answer(&self, query: &Message) -> Result<Answer, u32> {
+        let question = &query.queries[0];
+        if question.query_class() != DNSClass::IN
+            || !matches!(question.query_type(), RecordType::A | RecordType::AAAA)
+        {
+            return Ok(Answer::Empty);
+        }
+        // A dot inside a label comes out escaped, and so is no host name.
+        let name = question.name().to_ascii().to_ascii_lowercase();
+        match name.strip_suffix('.').filter(|name| is_host_name(name)) {
+            Some(name) => self.resolver.answer(&self.book, &self.search, name),
+            None => Ok(Answer::NoSuchName),
+        }
+    }
+
+    async fn look_up(&self, name: u32) -> Answer {
+        self.resolver.refresh(&self.book, name).await;
+        self.book.borrow().answer(name, true)
+    }
+
+    /// No reply has an SOA record, so no client caches a negative one.
+    fn reply(&self, query: Message, answer: Answer) -> Vec<u8> {
+        let mut reply = Message::response(query.metadata.id, OpCode::Query);
+        reply.metadata.recursion_desired = query.metadata.recursion_desired;
+        reply.metadata.recursion_available = true;
+        let question = &query.queries[0];
+        let address = match (&answer, question.query_type()) {
+            (Answer::StandIn(index, false), RecordType::A) => {
+                Some(Address::v4(self.resolver.config.stand_in_v4.network().to_bits() + index))
+            }
+            (Answer::StandIn(index, true), RecordType::AAAA) => {
+                Some(Address([STAND_IN_V6, (*index).into()]))
+            }
+            _ => None,
+        };
+        let record = |address| {
+            Record::from_rdata(question.name().clone(), TTL, RData::from(IpAddr::from(address)))
+        };
+        reply.answers.extend(address.map(record));
+        reply.metadata.response_code = match answer {
+            Answer::StandIn(..) | Answer::Empty => ResponseCode::NoError,
+            Answer::NoSuchName => ResponseCode::NXDomain,
+            Answer::Failure => ResponseCode::ServFail,
+        };
+        reply.queries = query.queries;
+        reply.to_vec().unwrap_or_default()
+    }
+}
+
+/// A loopback socket that takes only packets which the egress program has marked as a session's.
+fn bind(address: IpAddr, kind: Type) -> io::Result<Socket> {
+    const MARKED_ONLY: [SockFilter; 4] = [
+        SockFilter::new(
+            (libc::BPF_LD | libc::BPF_W | libc::BPF_ABS) as u16,
+            0,
+            0,
+            (libc::SKF_AD_OFF + libc::SKF_AD_MARK) as u32,
+        ),
+        SockFilter::new((libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K) as u16, 0, 1, RESOLVER_MARK),
+        SockFilter::new(libc::BPF_RET as u16, 0, 0, u32::MAX),
+        SockFilter::new(libc::BPF_RET as u16, 0, 0, 0),
+    ];
+    let address = SocketAddr::new(address, 0);
+    let socket = Socket::new(Domain::for_address(address), kind.nonblocking(), None)?;
+    socket.attach_filter(&MARKED_ONLY)?;
+    socket.bind(&address.into())?;
+    if kind == Type::STREAM {
+        socket.listen(AT_ONCE as i32)?;
+    }
+    Ok(socket)
+}

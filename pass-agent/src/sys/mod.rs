@@ -1,0 +1,43 @@
+//! Linux, behind safe functions.
+
+pub mod cgroup;
+pub mod diag;
+pub mod mounts;
+pub mod netns;
+pub mod process;
+
+use std::os::fd::{AsFd, AsRawFd};
+
+use jiff::Timestamp;
+use nix::time::ClockId;
+use pass_common::decision::Now;
+use tokio::io::{Interest, unix::AsyncFd};
+
+/// The clock that the kernel programs judge deadlines by.
+pub fn boot_ns() -> u64 {
+    let time = ClockId::CLOCK_BOOTTIME.now().expect("Linux has a boot clock");
+    std::time::Duration::from(time).as_nanos() as u64
+}
+
+pub fn now() -> Now {
+    Now { wall: Timestamp::now(), boot_ns: boot_ns() }
+}
+
+pub fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).expect("Linux has getrandom");
+    bytes
+}
+
+/// Lets tokio wait until `source`, which owns its descriptor and never swaps it, can be read.
+pub fn readable<T: AsFd + AsRawFd>(source: T) -> std::io::Result<AsyncFd<T>> {
+    // SAFETY: `AsFd` shows that the descriptor is open, and `source` keeps it until it is dropped.
+    Ok(unsafe { AsyncFd::register_with_interest(source, Interest::READABLE) }?)
+}
+
+/// Changes whenever a file is edited or replaced. `None` if it is absent.
+pub fn file_version(path: &std::path::Path) -> Option<[i64; 4]> {
+    use std::os::unix::fs::MetadataExt as _;
+    let file = path.metadata().ok()?;
+    Some([file.ino() as i64, file.size() as i64, file.ctime(), file.ctime_nsec()])
+}

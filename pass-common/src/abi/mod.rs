@@ -1,0 +1,233 @@
+//! The layout of everything that the kernel programs and the daemon share.
+//!
+//! Pinned maps outlive the daemon, which reuses them only under the very programs that made them.
+
+mod event;
+mod net;
+
+use bytemuck::{Pod, Zeroable};
+
+pub use self::{event::*, net::*};
+pub use crate::word::Word;
+
+/// Session slots. The last one belongs to the start-up self-test.
+pub const SESSION_SLOTS: usize = 1024;
+/// Grant slots.
+pub const GRANT_SLOTS: usize = 1 << 17;
+
+/// Names a session or a grant: its slot, and a serial number that tells the slot's tenants apart.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
+#[cfg_attr(feature = "std", derive(serde::Serialize, serde::Deserialize))]
+pub struct Handle(pub u64);
+
+impl Handle {
+    pub const NONE: Self = Self(0);
+    const SLOT_BITS: u32 = 20;
+
+    /// `serial` starts at 1, so that no handle equals [`Handle::NONE`].
+    pub const fn new(serial: u64, slot: u32) -> Self {
+        Self(serial << Self::SLOT_BITS | slot as u64)
+    }
+
+    #[inline(always)]
+    pub const fn slot(self) -> u32 {
+        (self.0 & ((1 << Self::SLOT_BITS) - 1)) as u32
+    }
+
+    pub const fn serial(self) -> u64 {
+        self.0 >> Self::SLOT_BITS
+    }
+}
+
+/// Node-wide settings and counters: the one entry of the `CONTROL` map.
+#[repr(C)]
+#[derive(Default)]
+pub struct Control {
+    /// Random, and written last: zero means that loading did not finish.
+    pub instance: Word,
+    /// A digest of the programs that use these maps.
+    pub build: Word,
+    /// Bit `n` is set while a session's cgroup sits `n` levels below the root.
+    pub levels: Word,
+    /// Keys [`Control::mix`], so that an agent cannot aim for a collision.
+    pub seed: Word,
+    /// The first IPv4 stand-in address.
+    pub stand_in_base: Word,
+    pub stand_in_count: Word,
+    pub malformed_hellos: Word,
+    /// What the kernel calls the file that the daemon last asked about.
+    pub identity: [Word; 2],
+}
+
+impl Control {
+    /// Folds `value` into a keyed hash.
+    #[inline(always)]
+    pub fn mix(&self, hash: u64, value: u64) -> u64 {
+        let seed = self.seed.get();
+        let first = (hash ^ value ^ seed).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let second = (first ^ first >> 32).wrapping_mul(seed | 1);
+        second ^ second >> 29
+    }
+}
+
+/// A session as the kernel holds it.
+#[repr(C)]
+#[derive(Default)]
+pub struct Session {
+    pub handle: Word,
+    /// Grants of any other generation are dead, so one write ends them all.
+    pub generation: Word,
+    /// Non-zero if the LSM programs leave this session alone.
+    pub network_only: Word,
+    /// Bit `n` is set once the session has held a grant for a block with an `n`-bit prefix.
+    pub prefixes: [Word; 2],
+    /// Bytes in each [`Ring`] that the log does not hold yet.
+    pub pending: [Word; 2],
+    /// Denials that found no room in their ring.
+    pub lost: Word,
+    /// Non-zero while an [`Alert`] of that kind waits for the daemon.
+    pub alerted: [Word; Alert::KINDS],
+    /// Until when a lookup may wait for the daemon to enter a new network namespace.
+    pub wait_until_boot_ns: Word,
+    /// For denials still in the ring: a hash above [`REPEAT_BITS`] bits that count repeats.
+    pub repeats: [Word; 16],
+}
+
+impl Session {
+    /// Forgets the slot's last tenant.
+    pub fn clear(&self) {
+        let lists = [&self.prefixes[..], &self.pending, &self.alerted, &self.repeats];
+        let words = [&self.handle, &self.lost, &self.wait_until_boot_ns];
+        words.into_iter().chain(lists.into_iter().flatten()).for_each(|word| word.set(0));
+    }
+}
+
+pub const REPEAT_BITS: u32 = 24;
+
+/// An admitted pass as the kernel holds it.
+#[repr(C)]
+#[derive(Default)]
+pub struct Grant {
+    /// Written last when the slot is filled.
+    pub handle: Word,
+    pub generation: Word,
+    /// Zero once revoked. Renewal only ever moves a non-zero deadline.
+    pub deadline_boot_ns: Word,
+    /// The start of the digest of the current pass's nonce.
+    pub nonce: Word,
+    /// Signed, and only ever added to: a lost race takes it below zero.
+    pub uses: Word,
+    pub bytes: Word,
+    /// The next older grant with the same scope.
+    pub next: Word,
+    /// Non-zero if a connection must open with a ClientHello.
+    pub needs_tls: Word,
+    pub scope: [Word; 4],
+}
+
+/// What a grant is for: the key under which the kernel finds it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+pub struct Scope {
+    pub session: Handle,
+    /// A [`ScopeKind`], a prefix length and a port.
+    pub class: u64,
+    pub id: [u64; 2],
+}
+
+#[repr(u8)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ScopeKind {
+    Tcp = 1,
+    Udp,
+    Listen,
+    Unix,
+}
+
+impl Scope {
+    /// Stands where an address has its prefix length.
+    const BY_NAME: u8 = 255;
+
+    #[inline(always)]
+    const fn new(session: Handle, kind: ScopeKind, prefix: u8, port: u16, id: [u64; 2]) -> Self {
+        Self { session, class: (kind as u64) << 24 | (prefix as u64) << 16 | port as u64, id }
+    }
+
+    /// The block around `address` with a prefix of that many bits, out of 128.
+    #[inline(always)]
+    pub fn block(session: Handle, kind: ScopeKind, to: Endpoint, prefix: u8) -> Self {
+        Self::new(session, kind, prefix, to.port as u16, to.address.masked(prefix).0)
+    }
+
+    /// A host name or a wildcard, by the digest of its text.
+    #[inline(always)]
+    pub const fn pattern(session: Handle, kind: ScopeKind, pattern: u64, port: u16) -> Self {
+        Self::new(session, kind, Self::BY_NAME, port, [pattern, 0])
+    }
+
+    /// Port 0 stands for any port.
+    #[inline(always)]
+    pub const fn listen(session: Handle, port: u16) -> Self {
+        Self::new(session, ScopeKind::Listen, 0, port, [0; 2])
+    }
+
+    /// Something in the file system, or an abstract Unix socket, by its identity.
+    #[inline(always)]
+    pub const fn object(session: Handle, kind: ScopeKind, identity: [u64; 2]) -> Self {
+        Self::new(session, kind, 0, 0, identity)
+    }
+
+    /// The prefix length, if this is a block of more than one address.
+    pub fn block_prefix(&self) -> Option<u8> {
+        let (kind, prefix) = ((self.class >> 24) as u8, (self.class >> 16) as u8);
+        (kind <= ScopeKind::Udp as u8 && prefix < 128).then_some(prefix)
+    }
+}
+
+/// Where kernel structures keep the fields that the programs read, from the running kernel's BTF.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Offsets(pub [u32; FIELDS.len()]);
+
+macro_rules! fields {
+    ($($name:ident = $structure:literal $member:literal,)*) => {
+        /// An index into [`Offsets`].
+        #[derive(Clone, Copy)]
+        pub enum Field { $($name),* }
+
+        /// The structure and member behind each [`Field`].
+        pub const FIELDS: &[(&str, &str)] = &[$(($structure, $member)),*];
+    };
+}
+
+fields! {
+    SkbHead = "sk_buff" "head",
+    SkbEnd = "sk_buff" "end",
+    SkbSharedFlags = "skb_shared_info" "flags",
+    SocketSk = "socket" "sk",
+    UnixAddress = "unix_sock" "addr",
+    UnixPath = "unix_sock" "path",
+    UnixAddressLen = "unix_address" "len",
+    UnixAddressName = "unix_address" "name",
+    PathDentry = "path" "dentry",
+    FilePath = "file" "f_path",
+    FileInode = "file" "f_inode",
+    DentryParent = "dentry" "d_parent",
+    DentryInode = "dentry" "d_inode",
+    DentryName = "dentry" "d_name",
+    NameLen = "qstr" "len",
+    NameText = "qstr" "name",
+    InodeMode = "inode" "i_mode",
+    InodeNumber = "inode" "i_ino",
+    InodeSuper = "inode" "i_sb",
+    SuperDevice = "super_block" "s_dev",
+    UserNamespaceLevel = "user_namespace" "level",
+}
+
+const _: () = {
+    assert!(size_of::<Control>() == 72);
+    assert!(size_of::<Session>() == 224);
+    assert!(size_of::<Grant>() == 96);
+    assert!(size_of::<Scope>() == 32);
+};

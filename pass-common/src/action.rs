@@ -1,0 +1,253 @@
+//! What a pass can be for, as a flag spells it and as canonical JSON.
+
+use std::{fmt, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::{
+    canonical::serde_as_text,
+    host::{Host, HostError},
+};
+
+/// An action, or a scope of actions, that this node can enforce.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Action {
+    Net(Destination),
+    Listen(ListenPort),
+    Unix(UnixSocket),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Destination {
+    pub transport: Transport,
+    pub host: Host,
+    pub port: u16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Transport {
+    Tcp,
+    /// TCP that must open with a ClientHello for the granted name.
+    Tls,
+    Udp,
+}
+
+/// A TCP port on which outside clients may connect, or any port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ListenPort(pub Option<u16>);
+
+/// An absolute path, or `@name` for an abstract socket.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct UnixSocket(String);
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ActionError {
+    #[error("{0}; a destination looks like api.example.com:443, 192.0.2.0/24:22 or [::1]:8080")]
+    Host(#[from] HostError),
+    #[error("the port is missing; write {0}:443, or the port that you mean")]
+    NoPort(String),
+    #[error("{0:?} is not a port; write a number from 1 to 65535, such as 8080")]
+    Port(String),
+    #[error("write an IPv6 address in brackets, as in [::1]:8080")]
+    Brackets,
+    #[error(
+        "{0}:// is not a transport; write HOST:PORT, or put tls://, tcp:// or udp:// before it"
+    )]
+    Transport(String),
+    #[error("tls:// checks the server name, so it needs one, as in tls://db.example.com:5432")]
+    TlsNeedsName,
+    #[error(
+        "port 53 takes no pass: the daemon answers a session's DNS. Grant the host itself, as in api.example.com:443"
+    )]
+    Dns,
+    #[error(
+        "a name on port 80 is refused, because plain HTTP could name another host on the same address. Use port 443, or grant the address, as in 192.0.2.7:80"
+    )]
+    PlainHttpByName,
+    #[error(
+        "QUIC to a name is refused, because the kernel cannot read its server name. Grant the TCP port, as in api.example.com:443, and clients fall back to it"
+    )]
+    QuicByName,
+    #[error(
+        "{0:?} is not a Unix socket's address; write an absolute path such as /run/app.sock, or @name"
+    )]
+    UnixSocket(String),
+    #[error("this node cannot enforce {0}")]
+    Unenforceable(String),
+}
+
+impl Action {
+    pub fn operation(&self) -> &'static str {
+        match self {
+            Self::Net(Destination { transport: Transport::Tcp, .. }) => "tcp_connect",
+            Self::Net(Destination { transport: Transport::Tls, .. }) => "tls_connect",
+            Self::Net(Destination { transport: Transport::Udp, .. }) => "udp_send",
+            Self::Listen(_) => "tcp_accept",
+            Self::Unix(_) => "unix_connect",
+        }
+    }
+
+    pub fn category(&self) -> &'static str {
+        match self {
+            Self::Net(_) | Self::Listen(_) => "network",
+            Self::Unix(_) => "ipc",
+        }
+    }
+
+    /// Whether a byte budget applies.
+    pub fn is_metered(&self) -> bool {
+        self.category() == "network"
+    }
+
+    pub fn target(&self) -> String {
+        match self {
+            Self::Net(Destination { host, port, .. }) => format!("{host}:{port}"),
+            Self::Listen(port) => port.to_string(),
+            Self::Unix(socket) => socket.to_string(),
+        }
+    }
+
+    /// The flag that grants this action, without its dashes, and the flag's value.
+    pub fn flag(&self) -> (&'static str, String) {
+        match self {
+            Self::Net(destination) => ("net", destination.to_string()),
+            Self::Listen(_) => ("listen", self.target()),
+            Self::Unix(_) => ("unix", self.target()),
+        }
+    }
+
+    /// The `canonical_action` of a pass for this action.
+    pub fn canonical(&self) -> Value {
+        json!({
+            "schema_version": "osuite.cava.canonical_action.v1",
+            "operation": self.operation(),
+            "category": self.category(),
+            "target": self.target(),
+            "subject": null,
+            "metadata": {},
+        })
+    }
+
+    /// Reads a pass's `canonical_action`. Whatever could narrow it further is refused, not ignored.
+    pub fn decode(canonical: &Value) -> Result<Self, ActionError> {
+        const DESCRIPTIVE: [&str; 6] =
+            ["schema_version", "runtime", "adapter", "category", "systems_touched", "reversible"];
+        let text = |key| canonical[key].as_str().unwrap_or_default();
+        let target = text("target");
+        let action = match text("operation") {
+            "tcp_connect" => Self::Net(format!("tcp://{target}").parse()?),
+            "tls_connect" => Self::Net(format!("tls://{target}").parse()?),
+            "udp_send" => Self::Net(format!("udp://{target}").parse()?),
+            "tcp_accept" => Self::Listen(target.parse()?),
+            "unix_connect" => Self::Unix(target.parse()?),
+            other => return Err(ActionError::Unenforceable(format!("the operation {other:?}"))),
+        };
+        for (key, value) in canonical.as_object().into_iter().flatten() {
+            let is_empty =
+                value.is_null() || value.as_object().is_some_and(|value| value.is_empty());
+            if !(is_empty || key == "operation" || key == "target" || DESCRIPTIVE.contains(&&**key))
+            {
+                return Err(ActionError::Unenforceable(format!("the action's {key:?}")));
+            }
+        }
+        Ok(action)
+    }
+}
+
+impl Destination {
+    pub fn needs_tls(&self) -> bool {
+        let by_name = matches!(self.host, Host::Pattern(_));
+        by_name && (self.transport == Transport::Tls || self.port == 443)
+    }
+}
+
+impl UnixSocket {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl FromStr for Destination {
+    type Err = ActionError;
+
+    fn from_str(text: &str) -> Result<Self, ActionError> {
+        let (scheme, rest) = text.trim().split_once("://").unwrap_or(("tcp", text.trim()));
+        let transport = match &*scheme.to_ascii_lowercase() {
+            "tcp" => Transport::Tcp,
+            "tls" => Transport::Tls,
+            "udp" => Transport::Udp,
+            _ => return Err(ActionError::Transport(scheme.into())),
+        };
+        let (host, port) = (rest.rsplit_once(':'))
+            .filter(|_| !rest.ends_with(']'))
+            .ok_or_else(|| ActionError::NoPort(rest.into()))?;
+        let host: Host = match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
+            Some(v6) if v6.contains(':') => v6.parse()?,
+            _ if host.contains(':') => return Err(ActionError::Brackets),
+            _ => host.parse()?,
+        };
+        match (transport, &host, parse_port(port)?) {
+            (_, _, 53) => Err(ActionError::Dns),
+            (Transport::Tls, Host::Block(_), _) => Err(ActionError::TlsNeedsName),
+            (Transport::Tcp, Host::Pattern(_), 80) => Err(ActionError::PlainHttpByName),
+            (Transport::Udp, Host::Pattern(_), 443) => Err(ActionError::QuicByName),
+            (_, _, port) => Ok(Self { transport, host, port }),
+        }
+    }
+}
+
+impl FromStr for ListenPort {
+    type Err = ActionError;
+
+    fn from_str(text: &str) -> Result<Self, ActionError> {
+        Ok(Self(if text.trim() == "*" { None } else { Some(parse_port(text.trim())?) }))
+    }
+}
+
+impl FromStr for UnixSocket {
+    type Err = ActionError;
+
+    fn from_str(text: &str) -> Result<Self, ActionError> {
+        let fits = if text.starts_with('@') { text.len() <= 108 } else { text.starts_with('/') };
+        if !fits || text.len() < 2 || text.contains('\0') {
+            return Err(ActionError::UnixSocket(text.into()));
+        }
+        Ok(Self(text.into()))
+    }
+}
+
+fn parse_port(text: &str) -> Result<u16, ActionError> {
+    text.parse().ok().filter(|port| *port != 0).ok_or_else(|| ActionError::Port(text.into()))
+}
+
+impl fmt::Display for Destination {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let scheme = match self.transport {
+            Transport::Tcp => "",
+            Transport::Tls => "tls://",
+            Transport::Udp => "udp://",
+        };
+        write!(f, "{scheme}{}:{}", self.host, self.port)
+    }
+}
+
+impl fmt::Display for ListenPort {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self.0 {
+            Some(port) => port.fmt(f),
+            None => f.write_str("*"),
+        }
+    }
+}
+
+impl fmt::Display for UnixSocket {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+serde_as_text!(Destination);
+serde_as_text!(ListenPort);
+serde_as_text!(UnixSocket);

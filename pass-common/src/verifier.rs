@@ -1,0 +1,230 @@
+//! The `validate` stage: the only way to a [`VerifiedPass`].
+
+use std::{borrow::Cow, ops::Deref};
+
+use base64::{
+    Engine as _, alphabet,
+    engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig},
+    prelude::BASE64_STANDARD,
+};
+use ed25519_dalek::{Signature, VerifyingKey};
+use jiff::{SignedDuration, Timestamp};
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use crate::{
+    canonical::{Digest, Json},
+    pass::{self, Envelope, Pass, SignedPass},
+    reason::{Reason::*, Refusal},
+};
+
+pub const DEFAULT_MAX_LIFETIME: SignedDuration = SignedDuration::from_hours(1);
+/// The longest id, nonce or key of a pass, which each of its receipts repeats.
+const MAX_ID: usize = 256;
+
+/// A key that is trusted to sign passes. To rotate keys, list the next one with its own window.
+#[derive(Clone, Debug)]
+pub struct Issuer {
+    pub key: VerifyingKey,
+    /// What passes must call the key. `None` takes any name.
+    pub key_id: Option<String>,
+    /// What passes must call the issuer. `None` takes any name.
+    pub id: Option<String>,
+    pub not_before: Option<Timestamp>,
+    pub not_after: Option<Timestamp>,
+    /// Whether its passes may leave the session open.
+    pub unbound: bool,
+}
+
+impl Issuer {
+    /// Trusts `key` under any name and at any time, for passes that name their session.
+    pub fn new(key: VerifyingKey) -> Self {
+        Self { key, key_id: None, id: None, not_before: None, not_after: None, unbound: false }
+    }
+}
+
+pub struct Verifier {
+    pub issuers: Vec<Issuer>,
+    pub max_lifetime: SignedDuration,
+}
+
+/// A well-formed pass that a trusted issuer signed. Whether it is valid now is a later stage.
+#[derive(Debug)]
+pub struct VerifiedPass {
+    pass: Pass,
+    /// In RFC 8785 form, without `pass_hash`.
+    canonical: String,
+    envelope: Envelope,
+    trusted_until: Option<Timestamp>,
+    may_be_unbound: bool,
+}
+
+impl Verifier {
+    /// Verifies a pass file, or its base64url form.
+    pub fn verify(&self, file: &[u8], now: Timestamp) -> Result<VerifiedPass, Refusal> {
+        let (pass, canonical, envelope) = parse(&decode(file)?)?;
+        self.check_shape(&pass, &envelope)?;
+        let issuer = self.issuer(&pass, now)?;
+
+        BadSignature.when(
+            Digest::of(&canonical) != envelope.pass_hash,
+            || "the pass was changed after it was signed: its hash is not the envelope's",
+        )?;
+        let signature = BASE64_STANDARD.decode(&envelope.signature_b64).ok();
+        let signature = signature.and_then(|bytes| Signature::from_slice(&bytes).ok());
+        let message = pass::signed_message(&envelope.pass_hash);
+        let valid = signature
+            .is_some_and(|signature| issuer.key.verify_strict(&message, &signature).is_ok());
+        BadSignature
+            .when(!valid, || "the signature was not made over this pass by the issuer's key")?;
+
+        let binding = &pass.action_binding;
+        MalformedPass.when(
+            Digest::of(binding.canonical_action.0.get()) != binding.allowed_fingerprint,
+            || "allowed_fingerprint is not the hash of canonical_action",
+        )?;
+        let (trusted_until, may_be_unbound) = (issuer.not_after, issuer.unbound);
+        Ok(VerifiedPass { pass, canonical, envelope, trusted_until, may_be_unbound })
+    }
+
+    fn check_shape(&self, pass: &Pass, envelope: &Envelope) -> Result<(), Refusal> {
+        for (member, found, expected) in [
+            ("schema_version", &pass.schema_version, pass::SCHEMA_VERSION),
+            ("algorithm", &envelope.algorithm, "Ed25519"),
+            ("key_id", &envelope.key_id, &pass.issuer.key_ref),
+            ("narrowing_rule", &pass.authority.narrowing_rule, "runtime_may_narrow_never_widen"),
+            ("mode", &pass.action_binding.mode, "cava_fingerprint"),
+            ("unit", &pass.budget.unit, "action"),
+        ] {
+            MalformedPass
+                .when(found != expected, || format!("{member} is {found:?}, not {expected:?}"))?;
+        }
+        let ids = [&pass.pass_id, &pass.nonce, &pass.issuer.id, &pass.issuer.key_ref];
+        let mut ids = ids.into_iter().chain(&pass.budget.aggregate_key);
+        MalformedPass.when(ids.any(|id| id.is_empty() || id.len() > MAX_ID), || {
+            format!("ids, keys and the nonce must have 1 to {MAX_ID} bytes")
+        })?;
+        MalformedPass.when(
+            !pass.action_binding.canonical_action.0.get().starts_with('{'),
+            || "canonical_action is not an object",
+        )?;
+        let lifetime = pass.validity.expires_at.duration_since(pass.validity.not_before);
+        MalformedPass.when(!lifetime.is_positive(), || "expires_at is not after not_before")?;
+        MalformedPass.when(lifetime > self.max_lifetime, || {
+            format!("the pass is valid for {lifetime:#}, and the limit is {:#}", self.max_lifetime)
+        })
+    }
+
+    fn issuer(&self, pass: &Pass, now: Timestamp) -> Result<&Issuer, Refusal> {
+        let pass::IssuerRef { id, key_ref } = &pass.issuer;
+        let mut named = (self.issuers.iter())
+            .filter(|issuer| issuer.key_id.as_ref().is_none_or(|key_id| key_id == key_ref))
+            .filter(|issuer| issuer.id.as_ref().is_none_or(|trusted| trusted == id))
+            .peekable();
+        UntrustedIssuer.when(named.peek().is_none(), || {
+            format!("no trusted issuer has the id {id:?} and the key_id {key_ref:?}; add an [[issuer]] to the configuration")
+        })?;
+        let in_window = |issuer: &&Issuer| {
+            issuer.not_before.is_none_or(|start| start <= now.min(pass.validity.issued_at))
+                && issuer.not_after.is_none_or(|end| now < end)
+        };
+        named.find(in_window).ok_or_else(|| {
+            UntrustedIssuer
+                .because(format_args!("the key {key_ref:?} is outside its validity window"))
+        })
+    }
+}
+
+impl VerifiedPass {
+    /// When the pass expires, or its issuer's key does if that is sooner.
+    pub fn ends_at(&self) -> Timestamp {
+        self.trusted_until.unwrap_or(Timestamp::MAX).min(self.validity.expires_at)
+    }
+
+    pub fn may_be_unbound(&self) -> bool {
+        self.may_be_unbound
+    }
+
+    pub fn check_window(&self, now: Timestamp) -> Result<(), Refusal> {
+        let pass::Validity { not_before, expires_at, .. } = self.validity;
+        PassNotYetValid.when(now < not_before, || {
+            format!("it is valid from {not_before}, and the time is {now}")
+        })?;
+        PassExpired.when(now >= expires_at, || {
+            format!("it expired at {expires_at}, and the time is {now}")
+        })
+    }
+
+    /// The pass file, on one line.
+    pub fn signed(&self) -> SignedPass {
+        let (members, hash) = (&self.canonical[1..], self.envelope.pass_hash);
+        let envelope = serde_json::to_string(&self.envelope).expect("an envelope is plain JSON");
+        let file = format!(r#"{{"pass":{{"pass_hash":"{hash}",{members},"envelope":{envelope}}}"#);
+        SignedPass(RawValue::from_string(file).expect("the parts are JSON objects"))
+    }
+}
+
+impl Deref for VerifiedPass {
+    type Target = Pass;
+
+    fn deref(&self) -> &Pass {
+        &self.pass
+    }
+}
+
+fn decode(file: &[u8]) -> Result<Cow<'_, [u8]>, Refusal> {
+    const BASE64_URL: GeneralPurpose = GeneralPurpose::new(
+        &alphabet::URL_SAFE,
+        GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
+    );
+    MalformedPass.when(file.len() > pass::MAX_SIZE, || "a pass may not be larger than 64 KiB")?;
+    let file = file.strip_prefix("\u{feff}".as_bytes()).unwrap_or(file).trim_ascii();
+    if file.starts_with(b"{") {
+        return Ok(file.into());
+    }
+    let decoded = BASE64_URL.decode(file).ok().filter(|decoded| !decoded.is_empty());
+    decoded.map(Cow::from).ok_or_else(|| {
+        MalformedPass.because("a pass is a JSON object in UTF-8, or its base64url form")
+    })
+}
+
+/// Reads the fields from the very bytes that are hashed, so that the two cannot differ.
+fn parse(file: &[u8]) -> Result<(Pass, String, Envelope), Refusal> {
+    let malformed = |error: &dyn std::fmt::Display| MalformedPass.because(error);
+    let mut file =
+        Json::parse(str::from_utf8(file).map_err(|e| malformed(&e))?).map_err(|e| malformed(&e))?;
+    let (Some(mut pass), Some(envelope), true) =
+        (file.take("pass"), file.take("envelope"), file == Json::Object(Vec::new()))
+    else {
+        return Err(malformed(&"the file must hold \"pass\" and \"envelope\", and nothing else"));
+    };
+    let Some(Json::Text(own_hash)) = pass.take("pass_hash") else {
+        return Err(malformed(&"the pass has no pass_hash"));
+    };
+    let canonical = String::from_utf8(pass.canonical()).expect("JSON is UTF-8");
+    // A position would point into the canonical form, which the user has never seen.
+    let unplaced = |error: serde_json::Error| {
+        malformed(&error.to_string().split(" at line ").next().unwrap_or_default())
+    };
+    let fields = serde_json::from_str(&canonical).map_err(unplaced)?;
+    let mut envelope: Envelope = serde_json::from_slice(&envelope.canonical()).map_err(unplaced)?;
+    if own_hash != envelope.pass_hash.hex().as_str() {
+        // No content has this hash, so the signature check refuses the pass in its turn.
+        envelope.pass_hash = Digest::default();
+    }
+    Ok((fields, canonical, envelope))
+}
+
+/// The id that a file claims, for naming a pass that was refused. It proves nothing.
+pub fn claimed_id(file: &[u8]) -> Option<String> {
+    #[derive(Deserialize)]
+    struct File {
+        pass: Claim,
+    }
+    #[derive(Deserialize)]
+    struct Claim {
+        pass_id: String,
+    }
+    let file: File = serde_json::from_slice(&decode(file).ok()?).ok()?;
+    Some(file.pass.pass_id).filter(|id| id.len() <= MAX_ID)
+}

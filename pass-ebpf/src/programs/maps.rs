@@ -1,0 +1,184 @@
+//! The maps, and lookups in them. The daemon pins each under its name.
+
+use core::{ffi::c_void, ptr};
+
+use aya_ebpf::{
+    bindings::{
+        BPF_F_CLONE, BPF_F_MMAPABLE, BPF_F_NO_PREALLOC,
+        bpf_map_type::{BPF_MAP_TYPE_SK_STORAGE, BPF_MAP_TYPE_TASK_STORAGE},
+    },
+    btf_maps::{Array, HashMap, RingBuf},
+    helpers::generated as helper,
+    macros::btf_map,
+};
+use pass_common::{abi::*, hello::Scanner};
+
+use super::net::Flows;
+
+const MAPPED: usize = BPF_F_MMAPABLE as usize;
+/// An entry of such a map stays whole while a program reads it, even if it is replaced.
+const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
+const INHERITED: usize = ON_DEMAND | BPF_F_CLONE as usize;
+const SOCKET: usize = BPF_MAP_TYPE_SK_STORAGE as usize;
+const TASK: usize = BPF_MAP_TYPE_TASK_STORAGE as usize;
+
+#[btf_map]
+static CONTROL: Array<Control, 1, MAPPED> = Array::new();
+#[btf_map]
+static SESSIONS: Array<Session, SESSION_SLOTS, MAPPED> = Array::new();
+#[btf_map]
+static GRANTS: Array<Grant, GRANT_SLOTS, MAPPED> = Array::new();
+/// The session on each cgroup, by the cgroup's id.
+#[btf_map]
+static CGROUPS: HashMap<u64, Handle, SESSION_SLOTS, ON_DEMAND> = HashMap::new();
+/// The newest grant of each scope.
+#[btf_map]
+pub static SCOPES: HashMap<Scope, Handle, GRANT_SLOTS, ON_DEMAND> = HashMap::new();
+#[btf_map]
+pub static NAMES: HashMap<SessionKey, Name, NAME_SLOTS, ON_DEMAND> = HashMap::new();
+#[btf_map]
+pub static ROUTES: HashMap<RouteKey, Route, NAME_SLOTS, ON_DEMAND> = HashMap::new();
+#[btf_map]
+pub static RESOLVERS: HashMap<
+    SessionKey,
+    ResolverPorts,
+    { SESSION_SLOTS * NAMESPACES_PER_SESSION },
+    ON_DEMAND,
+> = HashMap::new();
+
+#[btf_map]
+pub static RECEIPTS: RingBuf<Event, { Ring::Receipts.size() }> = RingBuf::new();
+#[btf_map]
+pub static DENIALS: RingBuf<Event, { Ring::Denials.size() }> = RingBuf::new();
+#[btf_map]
+pub static ALERTS: RingBuf<AlertEvent, { Alert::RING_SIZE }> = RingBuf::new();
+
+#[btf_map]
+pub static TAGS: Storage<Tag, SOCKET, INHERITED> = Storage::new();
+#[btf_map]
+pub static HELLOS: Storage<Scanner, SOCKET, ON_DEMAND> = Storage::new();
+#[btf_map]
+pub static FLOWS: Storage<Flows, SOCKET, ON_DEMAND> = Storage::new();
+/// Room for text. It is each task's own, since a program can be preempted on its CPU.
+#[btf_map]
+pub static SCRATCH: Storage<[u8; 256], TASK, ON_DEMAND> = Storage::new();
+
+#[inline(always)]
+pub fn control() -> Option<&'static Control> {
+    CONTROL.get(0)
+}
+
+#[inline(always)]
+pub fn session(handle: Handle) -> Option<&'static Session> {
+    SESSIONS.get(handle.slot()).filter(|session| session.handle.get() == handle.0)
+}
+
+#[inline(always)]
+pub fn grant(handle: Handle) -> Option<&'static Grant> {
+    GRANTS.get(handle.slot())
+}
+
+/// The session of the running task, or [`Handle::NONE`].
+///
+/// The cost follows the number of cgroup levels that hold sessions, which is one on most nodes.
+#[inline(never)]
+pub fn current_session() -> Handle {
+    let Some(control) = control() else { return Handle::NONE };
+    let levels = control.levels.get();
+    for level in 1..32 {
+        if levels >> level == 0 {
+            break;
+        }
+        if levels >> level & 1 == 0 {
+            continue;
+        }
+        // SAFETY: takes a plain number.
+        let id = unsafe { helper::bpf_get_current_ancestor_cgroup_id(level) };
+        if id == 0 {
+            break;
+        }
+        if let Some(handle) = lookup(&CGROUPS, &id) {
+            return *handle;
+        }
+    }
+    Handle::NONE
+}
+
+#[inline(always)]
+pub fn lookup<'a, K, V, const N: usize>(
+    map: &'a HashMap<K, V, N, ON_DEMAND>,
+    key: &K,
+) -> Option<&'a V> {
+    // SAFETY: an entry that is allocated on demand is not freed while a program runs.
+    unsafe { map.get(key) }
+}
+
+/// A value that the kernel keeps with each socket or task, and frees with it.
+///
+/// aya's socket storage can neither be inherited nor be reached from packet and LSM programs.
+#[repr(C)]
+pub struct Storage<T, const KIND: usize, const FLAGS: usize> {
+    r#type: *const [i32; KIND],
+    key: *const i32,
+    value: *const T,
+    max_entries: *const [i32; 0],
+    map_flags: *const [i32; FLAGS],
+}
+
+// SAFETY: the pointers only carry types for the loader, and are never followed.
+unsafe impl<T, const KIND: usize, const FLAGS: usize> Sync for Storage<T, KIND, FLAGS> {}
+
+impl<T, const KIND: usize, const FLAGS: usize> Storage<T, KIND, FLAGS> {
+    const fn new() -> Self {
+        let (key, value) = (ptr::null(), ptr::null());
+        Self { r#type: ptr::null(), key, value, max_entries: ptr::null(), map_flags: ptr::null() }
+    }
+}
+
+impl<T, const FLAGS: usize> Storage<T, SOCKET, FLAGS> {
+    #[inline(always)]
+    pub fn get<'a>(&self, socket: *mut c_void) -> Option<&'a mut T> {
+        self.find(socket, false)
+    }
+
+    /// A new value is all zeroes.
+    #[inline(always)]
+    pub fn get_or_create<'a>(&self, socket: *mut c_void) -> Option<&'a mut T> {
+        self.find(socket, true)
+    }
+
+    #[inline(always)]
+    pub fn remove(&self, socket: *mut c_void) {
+        // SAFETY: the verifier checks that `socket` is one.
+        unsafe { helper::bpf_sk_storage_delete(address(self), socket) };
+    }
+
+    #[inline(always)]
+    fn find<'a>(&self, socket: *mut c_void, create: bool) -> Option<&'a mut T> {
+        // SAFETY: the verifier checks that `socket` is one. Its value lasts while the program runs.
+        unsafe {
+            helper::bpf_sk_storage_get(address(self), socket, ptr::null_mut(), create.into())
+                .cast::<T>()
+                .as_mut()
+        }
+    }
+}
+
+impl<T> Storage<T, TASK, ON_DEMAND> {
+    #[inline(always)]
+    pub fn of_current_task<'a>(&self) -> Option<&'a mut T> {
+        // SAFETY: only this task reaches its value, which lasts as long as the task.
+        unsafe {
+            let task = helper::bpf_get_current_task_btf();
+            helper::bpf_task_storage_get(address(self), task, ptr::null_mut(), 1)
+                .cast::<T>()
+                .as_mut()
+        }
+    }
+}
+
+/// A map as helpers take it.
+#[inline(always)]
+pub fn address<M>(map: &M) -> *mut c_void {
+    ptr::from_ref(map).cast_mut().cast()
+}

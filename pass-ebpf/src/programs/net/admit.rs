@@ -1,0 +1,106 @@
+//! Which grants could cover a destination: by address, by block, or by the names that it means.
+
+use pass_common::abi::*;
+
+use crate::programs::{
+    gate::{Intent, Search},
+    maps, sys,
+};
+
+/// The index of the name that `address` stands in for, or 0.
+#[inline(always)]
+pub fn stand_in(address: Address) -> u32 {
+    let Some(control) = maps::control() else { return 0 };
+    let index = if address.is_v4() {
+        (address.0[1] & 0xffff_ffff).wrapping_sub(control.stand_in_base.get())
+    } else if address.0[0] == STAND_IN_V6 {
+        address.0[1]
+    } else {
+        0
+    };
+    if index < control.stand_in_count.get() { index as u32 } else { 0 }
+}
+
+/// The route of a stand-in's name, or with `name` 0 that of an address from the hosts file.
+#[inline(always)]
+pub fn route(session: Handle, name: u32, address: Address) -> Option<&'static mut Route> {
+    let stand_in = Address::v4((maps::control()?.stand_in_base.get() as u32).wrapping_add(name));
+    let key = RouteKey { session, address: if name == 0 { address } else { stand_in } };
+    // SAFETY: an entry that is allocated on demand is not freed while a program runs, and the one
+    // field that programs write is a hint that holds a valid value whoever wins.
+    maps::ROUTES.get_ptr_mut(key).map(|route| unsafe { &mut *route })
+}
+
+/// Spends a use for the search's destination. Its `name` is the stand-in that was dialled, or 0.
+///
+/// With `only_name` other than 0, passes for the address and for other names do not count.
+/// After a commit the event's `name` is the one that the grant covers, or 0 for an address.
+#[inline(never)]
+pub fn destination(search: &mut Search, only_name: u32) -> bool {
+    const ADDRESS_TRIED: u64 = 1 << 63;
+    let Some(session) = maps::session(search.event.session) else { return false };
+    let dialled = search.event.name;
+
+    // The cursor: prefix lengths still to try, in two words, and the next name on the route.
+    search.cursor = if dialled != 0 || only_name != 0 {
+        [0, 0, ADDRESS_TRIED]
+    } else if search.event.to.address.is_v4() {
+        // An IPv6 block never covers IPv4, although mapped addresses may lie inside it.
+        [0, session.prefixes[1].get() & !0xffff_ffff, 0]
+    } else {
+        [session.prefixes[0].get(), session.prefixes[1].get(), 0]
+    };
+    let names = sys::opaque(u64::from(dialled) << 32 | u64::from(only_name));
+    let committed = search.run(Intent::Spend, &[], move |search| {
+        let Event { session, to, operation, .. } = search.event;
+        let kind = if operation == Operation::Send as u8 { ScopeKind::Udp } else { ScopeKind::Tcp };
+        let (dialled, only_name) = ((names >> 32) as u32, names as u32);
+        let prefix = if search.cursor[2] == 0 {
+            search.cursor[2] = ADDRESS_TRIED;
+            128
+        } else if search.cursor[1] != 0 {
+            64 + take_highest(&mut search.cursor[1])
+        } else if search.cursor[0] != 0 {
+            take_highest(&mut search.cursor[0])
+        } else {
+            let index = sys::opaque(search.cursor[2] & 0xff) as usize;
+            search.cursor[2] += 1;
+            let Some(route) = route(session, dialled, to.address) else { return false };
+            let Some(&name) = route.names.get(index).filter(|name| **name != 0) else {
+                return false;
+            };
+            // No grant has pattern 0, so this round passes over the candidate.
+            let wanted = only_name == 0 || name == only_name;
+            let pattern = if wanted { route.patterns[index] } else { 0 };
+            search.event.name = name;
+            search.scope = Scope::pattern(session, kind, pattern, to.port as u16);
+            return true;
+        };
+        search.scope = Scope::block(session, kind, to, prefix);
+        true
+    });
+    if !committed && dialled != 0 {
+        search.event.name = dialled;
+    }
+    committed
+}
+
+/// Looks for a pass that lets an outside client connect to `port`.
+#[inline(always)]
+pub fn client(search: &mut Search, intent: Intent, port: u16) -> bool {
+    search.cursor = [port.into(), 0, 0];
+    search.run(intent, &[], |search| {
+        let port = core::mem::take(&mut search.cursor[0]);
+        search.scope = Scope::listen(search.event.session, port as u16);
+        search.cursor[1] += 1;
+        search.cursor[1] <= 2
+    })
+}
+
+/// Clears the highest set bit and returns its number.
+#[inline(always)]
+fn take_highest(bits: &mut u64) -> u8 {
+    let highest = (63 - (*bits | 1).leading_zeros()) & 63;
+    *bits &= !(1 << highest);
+    highest as u8
+}

@@ -1,0 +1,141 @@
+//! TCP segments: metered by their grant, and cut off with it.
+
+use aya_ebpf::programs::SkBuffContext;
+use pass_common::abi::*;
+
+use super::{
+    admit, lifecycle,
+    packet::{self, ACK, Packet, SYN},
+    peer::{self, Peer},
+    scan,
+};
+use crate::programs::{
+    gate::{self, Intent, Search},
+    maps, report, sys,
+};
+
+#[inline(always)]
+pub fn send(context: &SkBuffContext, packet: &Packet, tag: &mut Tag) -> bool {
+    if packet.flags & (SYN | ACK) == SYN | ACK
+        && packet::socket(context).is_some_and(packet::is_listening)
+    {
+        // This answers a client that `knock` let in.
+        return packet.payload_len == 0;
+    }
+    if tag.state == Tag::FRESH {
+        accept(context, packet, tag);
+    }
+    let allowed = match tag.state {
+        Tag::GRANTED => send_granted(context, packet, tag),
+        Tag::LOCAL | Tag::LOOKUP => send_local(context, packet, tag),
+        _ => false,
+    };
+    if !allowed {
+        tag.state = Tag::DEAD;
+        if let Some(session) = maps::session(tag.session) {
+            report::alert(session, Alert::DeadSocket);
+        }
+    }
+    allowed
+}
+
+/// Judges a segment that arrives for a listening socket.
+#[inline(always)]
+pub fn knock(context: &SkBuffContext, packet: &Packet, tag: &mut Tag) -> bool {
+    // The socket may have been a client before, and accepted sockets inherit its tag.
+    (tag.state, tag.scan, tag.has_sequence, tag.unanswered) = (Tag::FRESH, Tag::SCAN_OFF, 0, 0);
+    let skb = context.skb.skb.cast();
+    if peer::find(skb, sys::TCP, &packet.to, &packet.from, tag.session) == Peer::Own {
+        return true;
+    }
+    let mut search = about_client(tag, &packet.from, packet.to.port);
+    let allowed = admit::client(&mut search, Intent::Peek, packet.to.port as u16);
+    if !allowed && packet.flags & SYN != 0 {
+        report::deny_plain(&mut search.event);
+    }
+    allowed
+}
+
+/// Admits an accepted connection at its first segment, when the socket's lock orders the spend.
+#[inline(never)]
+fn accept(context: &SkBuffContext, packet: &Packet, tag: &mut Tag) {
+    let skb = context.skb.skb.cast();
+    if peer::find(skb, sys::TCP, &packet.from, &packet.to, tag.session) == Peer::Own {
+        tag.state = Tag::LOCAL;
+        return;
+    }
+    let mut search = about_client(tag, &packet.to, packet.from.port);
+    if admit::client(&mut search, Intent::Spend, packet.from.port as u16) {
+        (tag.state, tag.grant, tag.name) = (Tag::GRANTED, search.event.grant, 0);
+        (tag.asked, tag.accepted) = (search.event.to, 1);
+    } else {
+        report::deny_plain(&mut search.event);
+    }
+}
+
+#[inline(always)]
+fn about_client(tag: &Tag, client: &Endpoint, port: u64) -> Search {
+    let mut search = Search::new(tag.session, Operation::Accept);
+    search.event.to = Endpoint { address: client.address, port };
+    search.event.process = tag.process;
+    search
+}
+
+#[inline(always)]
+fn send_local(context: &SkBuffContext, packet: &Packet, tag: &Tag) -> bool {
+    if tag.state == Tag::LOOKUP {
+        packet::mark_for_resolver(context);
+    }
+    // Since `connect`, the port may have changed hands or NAT may have redirected the packet.
+    packet.flags & SYN == 0
+        || peer::find(context.skb.skb.cast(), sys::TCP, &packet.from, &packet.to, tag.session)
+            != Peer::Outside
+}
+
+#[inline(always)]
+fn send_granted(context: &SkBuffContext, packet: &Packet, tag: &mut Tag) -> bool {
+    let Some(grant) = gate::live(tag.session, tag.grant) else {
+        // Losing the end of a farewell is not worth a denial, but losing data is.
+        return packet.payload_len != 0 && cut(tag, Outcome::Ended);
+    };
+    let start = packet.sequence.wrapping_add(u32::from(packet.flags & SYN != 0));
+    if tag.has_sequence == 0 {
+        (tag.next_sequence, tag.has_sequence) = (start, 1);
+    } else if packet.flags & SYN != 0 {
+        lifecycle::give_up_address(tag);
+    } else {
+        tag.unanswered = 0;
+    }
+    // Only the advance of the highest sequence number is new. The rest is sent again.
+    let end = start.wrapping_add(packet.payload_len);
+    let new = end.wrapping_sub(tag.next_sequence);
+    if packet.payload_len == 0 || new as i32 <= 0 {
+        return true;
+    }
+    if tag.scan != Tag::SCAN_OFF && !scan::segment(context, packet, tag, new) {
+        return false;
+    }
+    tag.next_sequence = end;
+    // The scan may have moved the connection to the grant for the name that it found.
+    let grant =
+        if grant.handle.get() == tag.grant.0 { Some(grant) } else { maps::grant(tag.grant) };
+    grant.is_some_and(|grant| grant.spend_bytes(new)) || cut(tag, Outcome::BytesSpent)
+}
+
+/// Reports why an admitted connection goes no further, and returns false.
+#[inline(never)]
+pub fn cut(tag: &Tag, outcome: Outcome) -> bool {
+    let mut event = report::event(tag.session, Operation::Connect);
+    describe(&mut event, tag, outcome);
+    report::deny_plain(&mut event);
+    false
+}
+
+#[inline(always)]
+pub fn describe(event: &mut Event, tag: &Tag, outcome: Outcome) {
+    if tag.accepted != 0 {
+        event.operation = Operation::Accept as u8;
+    }
+    (event.to, event.name, event.process) = (tag.asked, tag.name, tag.process);
+    (event.grant, event.outcome) = (tag.grant, outcome as u8);
+}

@@ -1,0 +1,139 @@
+//! Safe wrappers around the kernel's helpers and memory.
+
+use core::{ffi::c_void, ops::ControlFlow, ptr};
+
+use aya_ebpf::{Global, helpers::generated as helper};
+use bytemuck::{Pod, Zeroable};
+use pass_common::abi::{FIELDS, Field, Offsets, Process};
+
+pub const EPERM: i32 = 1;
+pub const EPIPE: i32 = 32;
+pub const EPROTONOSUPPORT: i32 = 93;
+pub const EAFNOSUPPORT: i32 = 97;
+pub const EADDRINUSE: i32 = 98;
+pub const ENETUNREACH: i32 = 101;
+pub const ECONNREFUSED: i32 = 111;
+
+pub const AF_UNIX: u32 = 1;
+pub const AF_INET: u32 = 2;
+pub const AF_INET6: u32 = 10;
+pub const AF_NETLINK: u32 = 16;
+pub const TCP: u32 = 6;
+pub const UDP: u32 = 17;
+
+/// The most rounds that the kernel lets one loop run.
+pub const MAX_ROUNDS: u32 = 1 << 23;
+
+#[unsafe(no_mangle)]
+static OFFSETS: Global<Offsets> = Global::new(Offsets([0; FIELDS.len()]));
+
+#[inline(always)]
+pub fn now_boot_ns() -> u64 {
+    // SAFETY: takes no arguments.
+    unsafe { helper::bpf_ktime_get_boot_ns() }
+}
+
+#[inline(always)]
+pub fn identify_current(process: &mut Process) {
+    // SAFETY: the buffer is as long as the helper is told.
+    unsafe {
+        process.pid = helper::bpf_get_current_pid_tgid() >> 32;
+        helper::bpf_get_current_comm(process.name.as_mut_ptr().cast(), 16);
+    }
+}
+
+/// Makes a cgroup program fail its system call with `errno`.
+#[inline(always)]
+pub fn refuse(errno: i32) -> i32 {
+    // SAFETY: takes a plain number.
+    unsafe { helper::bpf_set_retval(-errno) };
+    0
+}
+
+/// Calls `step` until it breaks, at most `rounds` times, which must not be zero.
+///
+/// All that changes between rounds must be in `state` or in a map. Linux 6.1 verifies only the
+/// first round and deletes the branches that this round cannot take, so `state` is first copied
+/// onto itself by a helper, which makes the verifier forget its value.
+#[inline(always)]
+pub fn repeat<S: Pod, F>(rounds: u32, state: &mut S, step: F)
+where
+    F: Fn(&mut S, u32) -> ControlFlow<()>,
+{
+    extern "C" fn round<S, F>(index: u32, (state, step): &mut (&mut S, F)) -> i64
+    where
+        F: Fn(&mut S, u32) -> ControlFlow<()>,
+    {
+        // The verifier wants to see that the result is 0 or 1.
+        opaque(step(state, index).is_break() as u64) as i64 & 1
+    }
+
+    if size_of::<S>() > 0 {
+        let place = ptr::from_mut(state).cast::<c_void>();
+        // SAFETY: any bytes are a valid `S`, and these are the ones that it had.
+        unsafe { helper::bpf_probe_read_kernel(place, size_of::<S>() as u32, place) };
+    }
+    let mut context = (state, step);
+    // SAFETY: `round` gets `context` back, and only during this call.
+    unsafe { helper::bpf_loop(rounds, round::<S, F> as *mut c_void, (&raw mut context).cast(), 0) };
+}
+
+/// Hides what the compiler knows of a value, so that a check meant for the verifier stays.
+#[inline(always)]
+pub fn opaque(value: u64) -> u64 {
+    // SAFETY: reads a local variable.
+    unsafe { ptr::read_volatile(&value) }
+}
+
+/// The address of a kernel structure. Reading through a bad one gives zeroes.
+#[repr(transparent)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Kernel(pub u64);
+
+impl Kernel {
+    #[inline(always)]
+    pub fn is_null(self) -> bool {
+        self.0 == 0
+    }
+
+    /// The address of a member.
+    #[inline(always)]
+    pub fn at(self, field: Field) -> Self {
+        // SAFETY: `Global` is transparent, and `Offsets` has an entry for each field.
+        let offset =
+            unsafe { ptr::from_ref(&OFFSETS).cast::<u32>().add(field as usize).read_volatile() };
+        self.plus(u64::from(offset))
+    }
+
+    #[inline(always)]
+    pub fn plus(self, offset: u64) -> Self {
+        Self(self.0.wrapping_add(offset))
+    }
+
+    #[inline(always)]
+    pub fn read<T: Pod>(self) -> T {
+        let mut value = T::zeroed();
+        self.read_into(bytemuck::bytes_of_mut(&mut value));
+        value
+    }
+
+    #[inline(always)]
+    pub fn read_into(self, buffer: &mut [u8]) {
+        let (place, len) = (buffer.as_mut_ptr().cast(), buffer.len() as u32);
+        // SAFETY: the helper fills the buffer, and survives a fault on the source.
+        unsafe { helper::bpf_probe_read_kernel(place, len, self.0 as *const c_void) };
+    }
+
+    /// Reads a member with a plain load. The verifier allows that only where it has followed
+    /// the pointer from a hook's argument, and then knows the type of a pointer that is read.
+    #[inline(always)]
+    pub fn get<T: Pod>(self, field: Field) -> T {
+        // SAFETY: the verifier checks the access against the kernel's BTF and guards it.
+        unsafe { (self.at(field).0 as *const T).read_volatile() }
+    }
+
+    #[inline(always)]
+    pub fn as_ptr<T>(self) -> *mut T {
+        self.0 as *mut T
+    }
+}
