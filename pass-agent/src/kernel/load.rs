@@ -112,6 +112,8 @@ fn open_object(pins: &Path) -> Result<Ebpf> {
         .collect();
 
     let mut loader = EbpfLoader::new();
+    // The daemon never opens the task storage, which aya has no type for.
+    loader.allow_unsupported_maps();
     loader.btf(None).verifier_log_level(VerifierLogLevel::DEBUG | VerifierLogLevel::STATS);
     loader.override_global("OFFSETS", &offsets.0, true);
     for name in &pinned {

@@ -1,4 +1,6 @@
 //! Everything that is compiled for the kernel. A module imports only from those above it.
+//!
+//! A chain of calls may use 512 bytes of stack in all, which is what the `inline` attributes are for.
 
 mod sys;
 

@@ -52,27 +52,35 @@ pub fn refuse(errno: i32) -> i32 {
 
 /// Calls `step` until it breaks, at most `rounds` times, which must not be zero.
 ///
-/// All that changes between rounds must be in `state` or in a map. Linux 6.1 verifies only the
-/// first round and deletes the branches that this round cannot take, so `state` is first copied
-/// onto itself by a helper, which makes the verifier forget its value.
+/// All that changes between rounds must be in `state` or in a map, and the verifier is made to
+/// forget `state` around each round. Linux 6.1 verifies only the first round and deletes the
+/// branches that this round cannot take, and later kernels verify rounds until two look alike.
 #[inline(always)]
 pub fn repeat<S: Pod, F>(rounds: u32, state: &mut S, step: F)
 where
     F: Fn(&mut S, u32) -> ControlFlow<()>,
 {
-    extern "C" fn round<S, F>(index: u32, (state, step): &mut (&mut S, F)) -> i64
+    extern "C" fn round<S: Pod, F>(index: u32, (state, step): &mut (&mut S, F)) -> i64
     where
         F: Fn(&mut S, u32) -> ControlFlow<()>,
     {
+        forget(*state, index);
+        let done = step(state, index).is_break();
+        forget(*state, index);
         // The verifier wants to see that the result is 0 or 1.
-        opaque(step(state, index).is_break() as u64) as i64 & 1
+        opaque(done.into()) as i64 & 1
     }
 
-    if size_of::<S>() > 0 {
-        let place = ptr::from_mut(state).cast::<c_void>();
-        // SAFETY: any bytes are a valid `S`, and these are the ones that it had.
-        unsafe { helper::bpf_probe_read_kernel(place, size_of::<S>() as u32, place) };
+    /// A write of no bytes, which for all the verifier knows is a write of the whole state.
+    #[inline(always)]
+    fn forget<S: Pod>(state: &mut S, index: u32) {
+        let (place, len) = (ptr::from_mut(state).cast::<c_void>(), size_of::<S>() as u32);
+        if len != 0 {
+            // SAFETY: no round's index has its top bit set, so nothing is written.
+            unsafe { helper::bpf_probe_read_kernel(place, (index >> 31) * len, ptr::null()) };
+        }
     }
+
     let mut context = (state, step);
     // SAFETY: `round` gets `context` back, and only during this call.
     unsafe { helper::bpf_loop(rounds, round::<S, F> as *mut c_void, (&raw mut context).cast(), 0) };

@@ -40,7 +40,7 @@ impl Arguments {
 /// Newer kernels want proof that the result is 0 or a negative `errno`.
 #[inline(always)]
 fn verdict(errno: i32) -> i32 {
-    -((sys::opaque(errno as u64) & 0xff) as i64) as i32
+    if errno == 0 { 0 } else { sys::opaque(-errno as u64) as i32 | !0xff }
 }
 
 /// The session of the running task, unless it has none or only its network is enforced.

@@ -35,7 +35,7 @@ pub fn route(session: Handle, name: u32, address: Address) -> Option<&'static mu
 ///
 /// With `only_name` other than 0, passes for the address and for other names do not count.
 /// After a commit the event's `name` is the one that the grant covers, or 0 for an address.
-#[inline(never)]
+#[inline(always)]
 pub fn destination(search: &mut Search, only_name: u32) -> bool {
     const ADDRESS_TRIED: u64 = 1 << 63;
     let Some(session) = maps::session(search.event.session) else { return false };

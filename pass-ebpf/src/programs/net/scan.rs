@@ -14,7 +14,10 @@ use super::{
     packet::{self, Packet},
     stream,
 };
-use crate::programs::{gate::Search, maps, report, sys};
+use crate::programs::{
+    gate::{self, Search},
+    maps, report, sys,
+};
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -146,7 +149,7 @@ fn move_to(name: u32, tag: &mut Tag) -> bool {
     if !admit::destination(&mut search, name) {
         return false;
     }
-    if let Some(guessed) = crate::programs::gate::live(tag.session, tag.grant) {
+    if let Some(guessed) = gate::live(tag.session, tag.grant) {
         guessed.uses.add(1);
     }
     (tag.grant, tag.name) = (search.event.grant, name);

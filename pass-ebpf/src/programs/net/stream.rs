@@ -30,13 +30,17 @@ pub fn send(context: &SkBuffContext, packet: &Packet, tag: &mut Tag) -> bool {
         Tag::LOCAL | Tag::LOOKUP => send_local(context, packet, tag),
         _ => false,
     };
-    if !allowed {
-        tag.state = Tag::DEAD;
-        if let Some(session) = maps::session(tag.session) {
-            report::alert(session, Alert::DeadSocket);
-        }
+    allowed || kill(tag)
+}
+
+/// Returns false.
+#[inline(never)]
+fn kill(tag: &mut Tag) -> bool {
+    tag.state = Tag::DEAD;
+    if let Some(session) = maps::session(tag.session) {
+        report::alert(session, Alert::DeadSocket);
     }
-    allowed
+    false
 }
 
 /// Judges a segment that arrives for a listening socket.
@@ -94,10 +98,14 @@ fn send_local(context: &SkBuffContext, packet: &Packet, tag: &Tag) -> bool {
 
 #[inline(always)]
 fn send_granted(context: &SkBuffContext, packet: &Packet, tag: &mut Tag) -> bool {
-    let Some(grant) = gate::live(tag.session, tag.grant) else {
-        // Losing the end of a farewell is not worth a denial, but losing data is.
-        return packet.payload_len != 0 && cut(tag, Outcome::Ended);
-    };
+    let new = advance(packet, tag);
+    (new == 0 || tag.scan == Tag::SCAN_OFF || scan::segment(context, packet, tag, new))
+        && charge(tag, new)
+}
+
+/// How far the segment takes the highest sequence number. The rest of it is sent again.
+#[inline(never)]
+fn advance(packet: &Packet, tag: &mut Tag) -> u32 {
     let start = packet.sequence.wrapping_add(u32::from(packet.flags & SYN != 0));
     if tag.has_sequence == 0 {
         (tag.next_sequence, tag.has_sequence) = (start, 1);
@@ -106,20 +114,22 @@ fn send_granted(context: &SkBuffContext, packet: &Packet, tag: &mut Tag) -> bool
     } else {
         tag.unanswered = 0;
     }
-    // Only the advance of the highest sequence number is new. The rest is sent again.
     let end = start.wrapping_add(packet.payload_len);
     let new = end.wrapping_sub(tag.next_sequence);
     if packet.payload_len == 0 || new as i32 <= 0 {
-        return true;
-    }
-    if tag.scan != Tag::SCAN_OFF && !scan::segment(context, packet, tag, new) {
-        return false;
+        return 0;
     }
     tag.next_sequence = end;
-    // The scan may have moved the connection to the grant for the name that it found.
-    let grant =
-        if grant.handle.get() == tag.grant.0 { Some(grant) } else { maps::grant(tag.grant) };
-    grant.is_some_and(|grant| grant.spend_bytes(new)) || cut(tag, Outcome::BytesSpent)
+    new
+}
+
+#[inline(never)]
+fn charge(tag: &Tag, new: u32) -> bool {
+    match gate::live(tag.session, tag.grant) {
+        Some(grant) => new == 0 || grant.spend_bytes(new) || cut(tag, Outcome::BytesSpent),
+        // Losing the end of a farewell is not worth a denial, but losing data is.
+        None => new != 0 && cut(tag, Outcome::Ended),
+    }
 }
 
 /// Reports why an admitted connection goes no further, and returns false.
