@@ -65,7 +65,7 @@ pub fn remember(socket: *mut c_void, event: &Event, tag: &Tag) -> i32 {
 #[inline(always)]
 pub fn restore_source(socket: *mut c_void, from: &mut Endpoint) -> bool {
     let Some(flows) = maps::FLOWS.get(socket) else { return false };
-    let Some(flow) = flows.entries.get(position(flows, key(from))) else { return false };
+    let Some(flow) = find(flows, key(from)) else { return false };
     let rewritten = flow.name.get() != 0 || flow.asked.port == DNS_PORT;
     *from = flow.asked;
     rewritten
@@ -91,7 +91,7 @@ pub fn send(context: &SkBuffContext, packet: &Packet, tag: &Tag) -> bool {
     // be judged by it. Any other is judged by where the packet really goes.
     search.event.to = if flows.count == 1 { flows.first } else { packet.to };
     let key = key(&search.event.to);
-    let flow = flows.entries.get(position(flows, key));
+    let flow = find(flows, key);
 
     let mut grant = None;
     if let Some(flow) = flow {
@@ -132,6 +132,12 @@ fn key(to: &Endpoint) -> u64 {
     control.mix(control.mix(control.mix(0, to.address.0[0]), to.address.0[1]), to.port)
 }
 
+#[inline(always)]
+fn find(flows: &Flows, key: u64) -> Option<&Flow> {
+    let index = position(flows, key);
+    (index < REMEMBERED).then(|| &flows.entries[sys::opaque(index as u64) as usize % REMEMBERED])
+}
+
 /// The index of the entry for `key`, or one past the last.
 #[inline(never)]
 fn position(flows: &Flows, key: u64) -> usize {
@@ -144,5 +150,5 @@ fn position(flows: &Flows, key: u64) -> usize {
         *found = index.into();
         Break(())
     });
-    sys::opaque(found) as usize
+    found as usize
 }
