@@ -2,9 +2,10 @@
 
 mod gate;
 mod harness;
+pub mod names;
 
 use pass_tests::Test;
 
 pub fn all() -> Vec<Test> {
-    [harness::tests(), gate::tests()].into_iter().flatten().collect()
+    [harness::tests(), gate::tests(), names::tests()].into_iter().flatten().collect()
 }

@@ -14,6 +14,10 @@ pub fn install_tools() -> Result<()> {
     if virtiofs::program().is_none() {
         install(["virtiofsd"])?;
     }
+    // Other builds of Node bring their own npm, and conflict with the distribution's.
+    if Command::new("sh").args(["-c", "command -v npm"]).read().is_err() {
+        install(["npm"])?;
+    }
     Ok(())
 }
 
