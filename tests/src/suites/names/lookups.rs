@@ -116,7 +116,7 @@ fn name_on_port_80_and_any_port_53_are_refused() {
     let session = rig.node.session("");
     let issue = |target| rig.node.cli(&format!("issue --session {} --net {target}", session.name));
     issue("example.com:8080").ok();
-    issue("example.com:80").exits(2).warns("Host");
+    issue("example.com:80").exits(2).warns("port 443");
     issue("udp://10.77.0.2:53").exits(2).warns("53");
 }
 
@@ -251,8 +251,8 @@ fn one_use_passes_for_hosts_file_names_serve_once_each() {
         let greet = |name| session.send(&format!("{name}:{port}"), tls::hello(name));
         for name in order {
             assert_eq!(greet(name), Ok(()), "{name} of {order:?}");
-            assert!(greet(name).is_err(), "{name} of {order:?}, again");
         }
+        assert!(order.iter().all(|name| greet(name).is_err()), "{order:?}, again");
         assert_eq!(order.map(|name| server.received().concat().matches(name).count()), [1, 1]);
     }
 }
