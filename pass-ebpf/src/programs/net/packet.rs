@@ -104,6 +104,13 @@ pub fn is_listening(socket: *mut bpf_sock) -> bool {
 }
 
 #[inline(always)]
+pub fn has_segments_in_flight(context: &SkBuffContext) -> bool {
+    // SAFETY: the helper gives a TCP socket or null, and the verifier checks the field.
+    let tcp = socket(context).and_then(|socket| unsafe { helper::bpf_tcp_sock(socket).as_ref() });
+    tcp.is_some_and(|tcp| tcp.packets_out != 0)
+}
+
+#[inline(always)]
 pub fn mark_for_resolver(context: &SkBuffContext) {
     // SAFETY: the context is the kernel's, and lets packet programs write this field.
     unsafe { (&raw mut (*context.skb.skb).mark).write_volatile(RESOLVER_MARK) };

@@ -25,12 +25,11 @@ pub fn send(context: &SkBuffContext, packet: &Packet, tag: &mut Tag) -> bool {
     if tag.state == Tag::FRESH {
         accept(context, packet, tag);
     }
-    let allowed = match tag.state {
+    match tag.state {
         Tag::GRANTED => send_granted(context, packet, tag),
-        Tag::LOCAL | Tag::LOOKUP => send_local(context, packet, tag),
-        _ => false,
-    };
-    allowed || kill(tag)
+        Tag::LOCAL | Tag::LOOKUP => send_local(context, packet, tag) || kill(tag),
+        _ => kill(tag),
+    }
 }
 
 /// Returns false.
@@ -99,8 +98,14 @@ fn send_local(context: &SkBuffContext, packet: &Packet, tag: &Tag) -> bool {
 #[inline(always)]
 fn send_granted(context: &SkBuffContext, packet: &Packet, tag: &mut Tag) -> bool {
     let new = advance(packet, tag);
-    (new == 0 || tag.scan == Tag::SCAN_OFF || scan::segment(context, packet, tag, new))
-        && charge(tag, new)
+    if new == 0 || tag.scan == Tag::SCAN_OFF {
+        charge(tag, new, Some(context))
+    } else if scan::segment(context, packet, tag, new) {
+        // The scanner cannot take this segment a second time.
+        charge(tag, new, None)
+    } else {
+        kill(tag)
+    }
 }
 
 /// How far the segment takes the highest sequence number. The rest of it is sent again.
@@ -116,20 +121,24 @@ fn advance(packet: &Packet, tag: &mut Tag) -> u32 {
     }
     let end = start.wrapping_add(packet.payload_len);
     let new = end.wrapping_sub(tag.next_sequence);
-    if packet.payload_len == 0 || new as i32 <= 0 {
-        return 0;
-    }
-    tag.next_sequence = end;
-    new
+    if packet.payload_len == 0 || new as i32 <= 0 { 0 } else { new }
 }
 
+/// With `patient`, a segment beyond the budget is only held back while earlier ones are in flight,
+/// so that what was paid for can be sent again if it is lost.
 #[inline(never)]
-fn charge(tag: &Tag, new: u32) -> bool {
-    match gate::live(tag.session, tag.grant) {
-        Some(grant) => new == 0 || grant.spend_bytes(new) || cut(tag, Outcome::BytesSpent),
-        // Losing the end of a farewell is not worth a denial, but losing data is.
-        None => new != 0 && cut(tag, Outcome::Ended),
-    }
+fn charge(tag: &mut Tag, new: u32, patient: Option<&SkBuffContext>) -> bool {
+    let outcome = match gate::live(tag.session, tag.grant) {
+        Some(grant) if new == 0 || grant.spend_bytes(new) => {
+            tag.next_sequence = tag.next_sequence.wrapping_add(new);
+            return true;
+        }
+        Some(_) if patient.is_some_and(packet::has_segments_in_flight) => return false,
+        Some(_) => Outcome::BytesSpent,
+        None => Outcome::Ended,
+    };
+    // Losing the end of a farewell is not worth a denial, but losing data is.
+    new != 0 && cut(tag, outcome) || kill(tag)
 }
 
 /// Reports why an admitted connection goes no further, and returns false.

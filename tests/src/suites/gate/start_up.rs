@@ -114,7 +114,10 @@ fn network_only_enforces_and_says_so() {
     let at_revocation = server.bytes();
     probe.finish().unwrap_err();
     assert_eq!((server.bytes(), other.arrivals()), (at_revocation, 0));
-    assert_eq!(session.receipts().with("mode", "network-only").count(), 2);
+    for target in [&server, &other] {
+        assert!(session.receipts().with("target", target).count() > 0);
+    }
+    assert_eq!(session.receipts().with("mode", "network-only").count(), session.receipts().count());
 }
 
 /// Promise 7.
