@@ -1,0 +1,22 @@
+//! The I/O-free core, through its public interface. One binary, so that it links once.
+
+mod canonical;
+mod chain;
+mod decision;
+mod ledger;
+mod published;
+mod spellings;
+mod support;
+mod tamper;
+mod verifier;
+
+use proptest::test_runner::{Config, RngSeed};
+
+/// The same cases on every run, unless `PROPTEST_RNG_SEED` asks for others.
+fn seeded(cases: u32) -> Config {
+    let mut config = Config { cases, failure_persistence: None, ..Config::default() };
+    if config.rng_seed == RngSeed::Random {
+        config.rng_seed = RngSeed::Fixed(1);
+    }
+    config
+}
