@@ -17,11 +17,14 @@ pub enum Accelerator {
 }
 
 impl Accelerator {
-    pub fn qemu_args(self) -> [&'static str; 4] {
+    pub fn qemu_args(self, vm: &Vm) -> [&'static str; 4] {
         match self {
             Self::Kvm => ["-accel", "kvm", "-cpu", "host"],
-            // Emulated AVX is slower than the code that libraries fall back to without it.
-            Self::Tcg => ["-accel", "tcg,thread=multi", "-cpu", "Nehalem,+rdrand"],
+            Self::Tcg => {
+                let tcg = if vm.serial_cpus { "tcg,thread=single" } else { "tcg,thread=multi" };
+                // Emulated AVX is slower than the code that libraries fall back to without it.
+                ["-accel", tcg, "-cpu", "Nehalem,+rdrand"]
+            }
         }
     }
 }

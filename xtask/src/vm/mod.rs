@@ -44,6 +44,9 @@ pub struct Vm {
     /// An ext4 image, mounted at `/run/disk`.
     pub disk: Option<PathBuf>,
     pub deadline: Option<Duration>,
+    /// Emulates the CPUs in turns, for a guest that attaches and detaches programs often. Each time
+    /// the kernel patches its own code, and a CPU emulated in parallel can panic on a stale `int3`.
+    pub serial_cpus: bool,
 }
 
 /// How a boot ended.
@@ -57,7 +60,7 @@ pub enum Outcome {
 impl Vm {
     pub fn new(kernel: Kernel, command: impl IntoIterator<Item: Into<OsString>>) -> Self {
         let command = command.into_iter().map(Into::into).collect();
-        Self { kernel, command, bpf_lsm: true, disk: None, deadline: None }
+        Self { kernel, command, bpf_lsm: true, disk: None, deadline: None, serial_cpus: false }
     }
 
     /// Boots, copies the command's output to ours, and shows `on_line` each line of its stdout.

@@ -59,7 +59,7 @@ fn command(vm: &Vm, accelerator: Accelerator, dir: &Path) -> Result<Command> {
     qemu.args(["--pdeathsig", "KILL", "qemu-system-x86_64"])
         .current_dir(dir)
         .stderr(fs::File::create(dir.join("qemu.log"))?)
-        .args(accelerator.qemu_args())
+        .args(accelerator.qemu_args(vm))
         .args(["-nodefaults", "-no-reboot", "-display", "none", "-nic", "none", "-smp", "2"])
         .args(["-m", MEMORY, "-machine", "q35,memory-backend=memory,sata=off,i8042=off"])
         .args(["-object", &format!("memory-backend-memfd,id=memory,size={MEMORY},share=on")])
