@@ -1,5 +1,6 @@
 //! Automation for pass-agent: `cargo xtask --help`.
 
+mod bench;
 mod build;
 mod demo;
 mod host;
@@ -24,6 +25,8 @@ enum Task {
     Test(test::Args),
     /// Show the gate at work in a VM, with curl and mock servers
     Demo(demo::Args),
+    /// Measure against no enforcement: the network natively, or `files` in a VM
+    Bench(bench::Args),
     /// Check formatting, types, clippy lints and shell scripts
     Lint,
 }
@@ -41,6 +44,7 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Vm(args) => vm::run(args),
         Task::Test(args) => Ok(test::run(&args)),
         Task::Demo(args) => demo::run(&args),
+        Task::Bench(args) => bench::run(&args),
         Task::Lint => lint::run().map(|()| ExitCode::SUCCESS),
     }
 }

@@ -1,0 +1,35 @@
+//! Benchmarks of pass-agent. `cargo xtask bench` builds and starts them.
+
+mod files;
+mod host;
+mod native;
+mod node;
+mod rounds;
+mod table;
+mod worker;
+
+use std::{path::PathBuf, process::ExitCode};
+
+use clap::Parser;
+
+#[derive(Parser)]
+enum Task {
+    /// Measure the network and the passes on this machine, as root
+    Native(native::Args),
+    /// Measure files and builds, in a guest
+    Files { agent: PathBuf },
+    /// Do the jobs that come on standard input
+    Worker,
+}
+
+fn main() -> ExitCode {
+    let outcome = match Task::parse() {
+        Task::Native(args) => native::run(&args),
+        Task::Files { agent } => files::run(&agent),
+        Task::Worker => worker::serve(),
+    };
+    if let Err(error) = &outcome {
+        eprintln!("pass-bench: {error:#}");
+    }
+    u8::from(outcome.is_err()).into()
+}

@@ -1,0 +1,81 @@
+//! The measures that run on this machine, with a `--network-only` daemon in private namespaces.
+
+pub mod client;
+mod lab;
+mod network;
+mod passes;
+mod peers;
+mod server;
+
+use std::{path::PathBuf, process::Command};
+
+use anyhow::{Result, ensure};
+
+use crate::{
+    host,
+    node::Node,
+    table::{BASELINE, OURS},
+    worker::Worker,
+};
+use lab::Lab;
+
+#[derive(clap::Args)]
+pub struct Args {
+    agent: PathBuf,
+    /// Only the measures whose name holds this
+    #[arg(default_value = "")]
+    filter: String,
+    /// The directory that holds Sandlock's Python package
+    #[arg(long)]
+    sandlock: Option<PathBuf>,
+}
+
+type Measure = fn(&Bench) -> Result<()>;
+
+const MEASURES: [(&str, Measure); 9] = [
+    ("connect", network::connect),
+    ("upload", network::upload),
+    ("download", network::download),
+    ("present", passes::present),
+    ("verify", passes::verify),
+    ("run", passes::run_true),
+    ("name-hello", network::hello_by_name),
+    ("name-upload", network::upload_by_name),
+    ("name-lookup", network::lookup),
+];
+
+/// What every measure works with. The node goes before the directory that it lives in.
+struct Bench {
+    node: Node,
+    lab: Lab,
+    sandlock: Option<PathBuf>,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let chosen: Vec<_> = MEASURES.iter().filter(|(name, _)| name.contains(&args.filter)).collect();
+    let names = MEASURES.map(|(name, _)| name).join(", ");
+    ensure!(!chosen.is_empty(), "no measure is named like {:?}; try {names} or files", args.filter);
+
+    host::catch_interrupts()?;
+    let lab = Lab::enter()?;
+    host::describe(lab.dir())?;
+    let node = Node::start(&args.agent, &lab.dir().join("root"), &["--network-only"])?;
+    let bench = Bench { node, lab, sandlock: args.sandlock.clone() };
+    chosen.iter().try_for_each(|(_, measure)| measure(&bench))
+}
+
+impl Bench {
+    fn unconfined(&self) -> Result<Worker> {
+        Worker::start(BASELINE, &mut Command::new(self.lab.worker()))
+    }
+
+    fn confined(&self, session: &str, grants: &str) -> Result<Worker> {
+        let mut command = self.run(&format!("--session {session} {grants}"));
+        Worker::start(OURS, command.arg(self.lab.worker()))
+    }
+
+    /// `pass-agent run`, up to its command.
+    fn run(&self, flags: &str) -> Command {
+        self.node.command(&format!("run --network-only --user nobody {flags} --"))
+    }
+}

@@ -1,0 +1,75 @@
+//! A daemon with a root of its own, which is unloaded however the benchmark ends.
+
+use std::{
+    fs::{self, File},
+    os::unix::net::UnixStream,
+    path::{Path, PathBuf},
+    process::{Child, Command, Stdio},
+};
+
+use anyhow::{Context as _, Result, ensure};
+use serde_json::Value;
+
+use crate::host;
+
+pub struct Node {
+    pub root: PathBuf,
+    agent: PathBuf,
+    daemon: Child,
+}
+
+impl Node {
+    pub fn start(agent: &Path, root: &Path, flags: &[&str]) -> Result<Self> {
+        let log = root.with_extension("log");
+        let mut command = Command::new(agent);
+        command.arg("--root").arg(root).arg("daemon").args(flags);
+        let daemon = command.stdin(Stdio::null()).stderr(File::create(&log)?).spawn();
+        let daemon = daemon.with_context(|| format!("cannot start {}", agent.display()))?;
+        let mut node = Self { root: root.into(), agent: agent.into(), daemon };
+        host::wait_until("the daemon", || {
+            let is_running = node.daemon.try_wait()?.is_none();
+            ensure!(is_running, "the daemon did not start: {}", fs::read_to_string(&log)?.trim());
+            Ok(node.admin_socket().is_ok() && host::output(&mut node.command("status")).is_ok())
+        })?;
+        Ok(node)
+    }
+
+    /// `pass-agent` for this node, with the words of `args`.
+    pub fn command(&self, args: &str) -> Command {
+        let mut command = Command::new(&self.agent);
+        command.arg("--root").arg(&self.root).args(args.split_whitespace());
+        command
+    }
+
+    pub fn admin_socket(&self) -> Result<UnixStream> {
+        Ok(UnixStream::connect(self.root.join("run/admin.sock"))?)
+    }
+
+    /// The operation of each commit that the log holds for a session.
+    pub fn commits(&self, session: &str) -> Result<Vec<String>> {
+        let list = host::output(self.command("receipts list --json --session").arg(session))?;
+        let mut operations = Vec::new();
+        for line in list.lines() {
+            let receipt: Value = serde_json::from_str(line)?;
+            if receipt["commit_result"] == "committed" {
+                operations.extend(receipt["operation"].as_str().map(String::from));
+            }
+        }
+        Ok(operations)
+    }
+
+    /// For when the next measurement depends on nothing being loaded.
+    pub fn unload(&self) -> Result<()> {
+        host::output(&mut self.command("unload")).map(drop)
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        if let Err(error) = self.unload() {
+            eprintln!("pass-bench: {error:#}");
+        }
+        let _ = self.daemon.kill();
+        let _ = self.daemon.wait();
+    }
+}

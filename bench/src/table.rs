@@ -1,0 +1,134 @@
+//! The report: for each measure a row per contender, then the targets. A miss is not an error.
+
+/// The contenders of one measure. The first is the baseline of the ratios.
+pub struct Table {
+    medians: Vec<(String, f64)>,
+    /// Moved in each sample, for a measure of throughput.
+    bytes: Option<u64>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Bound {
+    AtMost(f64),
+    AtLeast(f64),
+}
+
+pub const BASELINE: &str = "no enforcement";
+pub const OURS: &str = "pass-agent";
+
+impl Table {
+    pub fn print<'a>(
+        title: &str,
+        bytes: Option<u64>,
+        rows: impl IntoIterator<Item = (&'a str, Vec<f64>)>,
+    ) -> Self {
+        println!(
+            "\n{title}\n  {:<26}{:>12}{:>12}{:>9}{:>9}",
+            "", "median", "p99", "ratio", "samples"
+        );
+        let mut table = Self { medians: Vec::new(), bytes };
+        for (name, mut samples) in rows {
+            samples.sort_by(f64::total_cmp);
+            let [median, p99] = [50, 99].map(|percent| percentile(&samples, percent));
+            table.medians.push((name.into(), median));
+            let ratio = table.ratio(name, &table.medians[0].0).expect("both rows are there");
+            let [median, p99] = [median, p99].map(|seconds| table.figure(seconds));
+            println!("  {name:<26}{median:>12}{p99:>12}{ratio:>8.2}x{:>9}", samples.len());
+        }
+        table
+    }
+
+    /// Holds the ratio of two rows to a target.
+    pub fn ratio_target(&self, name: &str, other: &str, bound: Bound) {
+        let (Bound::AtMost(limit) | Bound::AtLeast(limit)) = bound;
+        let target = format!("{name} {} {limit:.2}x {other}", bound.words());
+        judge(&target, bound, self.ratio(name, other), |ratio| format!("{ratio:.3}x"));
+    }
+
+    pub fn median_target(&self, name: &str, seconds: f64) {
+        let target = format!("{name} median at most {}", duration(seconds));
+        judge(&target, Bound::AtMost(seconds), self.median(name), duration);
+    }
+
+    /// Holds the time that we add to the baseline to a share of what `peer` adds.
+    pub fn added_target(&self, peer: &str, divisor: f64) {
+        let added = |name| Some(self.median(name)? - self.median(BASELINE)?);
+        let theirs = added(peer).unwrap_or_default();
+        let target = format!("{OURS} adds at most 1/{divisor} of what {peer} adds");
+        judge(&target, Bound::AtMost(theirs / divisor), added(peer).and(added(OURS)), |ours| {
+            format!("{} against {}", duration(ours), duration(theirs))
+        });
+    }
+
+    fn median(&self, name: &str) -> Option<f64> {
+        self.medians.iter().find(|(row, _)| row == name).map(|(_, median)| *median)
+    }
+
+    /// Of speeds for throughput, and otherwise of times.
+    fn ratio(&self, name: &str, other: &str) -> Option<f64> {
+        let times = self.median(name)? / self.median(other)?;
+        Some(if self.bytes.is_some() { times.recip() } else { times })
+    }
+
+    fn figure(&self, seconds: f64) -> String {
+        match self.bytes {
+            Some(bytes) => format!("{:.0} MB/s", bytes as f64 / seconds / 1e6),
+            None => duration(seconds),
+        }
+    }
+}
+
+impl Bound {
+    fn words(self) -> &'static str {
+        match self {
+            Self::AtMost(_) => "at most",
+            Self::AtLeast(_) => "at least",
+        }
+    }
+
+    fn holds(self, value: f64) -> bool {
+        match self {
+            Self::AtMost(limit) => value <= limit,
+            Self::AtLeast(limit) => value >= limit,
+        }
+    }
+}
+
+fn judge(target: &str, bound: Bound, found: Option<f64>, show: impl Fn(f64) -> String) {
+    match found {
+        Some(found) if bound.holds(found) => println!("  target: {target}: met ({})", show(found)),
+        Some(found) => println!("  target: {target}: MISSED ({})", show(found)),
+        None => println!("  target: {target}: not measured"),
+    }
+}
+
+/// By nearest rank, so it is always a time that was seen.
+fn percentile(sorted: &[f64], percent: usize) -> f64 {
+    sorted[(sorted.len() * percent).div_ceil(100) - 1]
+}
+
+fn duration(seconds: f64) -> String {
+    match seconds.abs() {
+        ..1e-3 => format!("{:.1} µs", seconds * 1e6),
+        _ => format!("{:.2} ms", seconds * 1e3),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn percentiles_are_by_nearest_rank() {
+        let samples: Vec<_> = (1..=200).map(f64::from).collect();
+        assert_eq!([percentile(&samples, 50), percentile(&samples, 99)], [100.0, 198.0]);
+        assert_eq!(percentile(&[7.0], 50), 7.0);
+    }
+
+    #[test]
+    fn taking_twice_as_long_is_half_the_throughput() {
+        let rows = || [(BASELINE, vec![1.0]), (OURS, vec![9.0, 2.0, 1.0])];
+        assert_eq!(Table::print("time", None, rows()).ratio(OURS, BASELINE), Some(2.0));
+        assert_eq!(Table::print("speed", Some(1), rows()).ratio(OURS, BASELINE), Some(0.5));
+    }
+}
