@@ -32,6 +32,7 @@ fn main() -> ExitCode {
         ["body", name] => runner::run_body(&suites::all(), name, Phase::First),
         ["resumed-body", name] => runner::run_body(&suites::all(), name, Phase::AfterPowerCut),
         ["probe"] => probe::serve(),
+        ["files"] => suites::files::serve(),
         ["names", argument] => suites::names::helper(argument),
         _ => {
             eprintln!("{USAGE}");

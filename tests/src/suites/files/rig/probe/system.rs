@@ -1,0 +1,134 @@
+//! Requests on other processes and on the machine.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::AsRawFd;
+
+use libc::{AT_FDCWD, CLONE_NEWNS, CLONE_NEWUSER};
+
+use super::{Arguments, in_child, local, store};
+
+pub fn perform(verb: &str, args: &Arguments) -> io::Result<u64> {
+    let (number, raw) = (|index| args.number(index), |index| args.pointer(index));
+    let tmpfs = c"tmpfs".as_ptr();
+    match verb {
+        "kill" => sys!(SYS_kill, number(0), libc::SIGTERM),
+        "tgkill" => sys!(SYS_tgkill, number(0), number(0), libc::SIGTERM),
+        "pidfd-kill" => {
+            sys!(SYS_pidfd_send_signal, sys!(SYS_pidfd_open, number(0))?, libc::SIGTERM)
+        }
+        "sigio" => {
+            let (reader, mut writer) = io::pipe()?;
+            sys!(SYS_fcntl, reader.as_raw_fd(), libc::F_SETOWN, number(0))?;
+            sys!(SYS_fcntl, reader.as_raw_fd(), libc::F_SETFL, libc::O_ASYNC)?;
+            writer.write_all(b"x").map(|()| 0)
+        }
+        // The child's exit lets the tracee go.
+        "trace" => in_child(|| sys!(SYS_ptrace, libc::PTRACE_SEIZE, number(0))),
+        "take-descriptor" => {
+            sys!(SYS_close, sys!(SYS_pidfd_getfd, sys!(SYS_pidfd_open, number(0))?)?)
+        }
+        "open-memory" => File::open(format!("/proc/{}/mem", number(0))).map(|_| 0),
+        "peek" => {
+            let mut byte = 0u8;
+            let (here, there) = ([&raw mut byte as i64, 1], [number(1), 1]);
+            sys!(SYS_process_vm_readv, number(0), here.as_ptr(), 1, there.as_ptr(), 1)
+        }
+        "address" => Ok(tmpfs as u64),
+        "renice" => sys!(SYS_setpriority, libc::PRIO_PROCESS, number(0), 5),
+        "prlimit" => {
+            let limit = [99u64; 2];
+            sys!(SYS_prlimit64, number(0), libc::RLIMIT_NOFILE, limit.as_ptr())
+        }
+        "pin" => {
+            let first_cpu = 1u64;
+            sys!(SYS_sched_setaffinity, number(0), 8, &raw const first_cpu)
+        }
+        "clone-into" => {
+            const INTO_CGROUP: u64 = 1 << 33;
+            let cgroup = File::open(args.word(0))?;
+            let mut request = [0; 11];
+            (request[0], request[4]) = (INTO_CGROUP, libc::SIGCHLD as u64);
+            request[10] = cgroup.as_raw_fd() as u64;
+            match sys!(SYS_clone3, request.as_ptr(), size_of_val(&request))? {
+                0 => sys!(SYS_exit_group, sys!(SYS_mkdirat, AT_FDCWD, raw(1), 0o755).is_err()),
+                child => sys!(SYS_wait4, child),
+            }
+        }
+
+        "bpf" => {
+            // An array of one four-byte value.
+            let map = [2u32, 4, 4, 1];
+            sys!(SYS_close, sys!(SYS_bpf, 0, map.as_ptr(), size_of_val(&map))?)
+        }
+        "shift-clock" => {
+            let mut time = [0i64; 2];
+            sys!(SYS_clock_gettime, libc::CLOCK_REALTIME, time.as_mut_ptr())?;
+            time[0] += number(0);
+            sys!(SYS_clock_settime, libc::CLOCK_REALTIME, time.as_ptr())
+        }
+        // Of all that `reboot` can do, this only says what Ctrl-Alt-Del means.
+        "cad-off" => {
+            use libc::{LINUX_REBOOT_CMD_CAD_OFF, LINUX_REBOOT_MAGIC1, LINUX_REBOOT_MAGIC2};
+            sys!(SYS_reboot, LINUX_REBOOT_MAGIC1, LINUX_REBOOT_MAGIC2, LINUX_REBOOT_CMD_CAD_OFF)
+        }
+        "set-domain" => sys!(SYS_setdomainname, raw(0), args.word(0).len()),
+        "mknod" => sys!(SYS_mknodat, AT_FDCWD, raw(0), libc::S_IFCHR | 0o600, libc::makedev(1, 3)),
+        "mount" => sys!(SYS_mount, tmpfs, raw(0), tmpfs),
+        "remount" => sys!(SYS_mount, 0, raw(0), 0, libc::MS_REMOUNT | libc::MS_RDONLY),
+        "umount" => sys!(SYS_umount2, raw(0)),
+        "fsmount" => {
+            const CREATE: u32 = 6;
+            const FROM_DESCRIPTOR: u32 = 4;
+            let context = sys!(SYS_fsopen, tmpfs)?;
+            sys!(SYS_fsconfig, context, CREATE)?;
+            let mount = sys!(SYS_fsmount, context)?;
+            sys!(SYS_move_mount, mount, c"".as_ptr(), AT_FDCWD, raw(0), FROM_DESCRIPTOR)?;
+            sys!(SYS_close, mount)
+        }
+        "unshared" => in_child(|| {
+            sys!(SYS_unshare, CLONE_NEWUSER | CLONE_NEWNS)?;
+            perform(args.0[0].to_str().unwrap(), &Arguments(args.0[1..].to_vec()))
+        }),
+
+        "shm-new" => sys!(SYS_shmget, libc::IPC_PRIVATE, 1, 0o666),
+        "shm-store" => sys!(SYS_shmat, number(0)).map(store),
+        "shm-load" => {
+            let address = sys!(SYS_shmat, number(0))?;
+            // SAFETY: the segment was just attached there.
+            Ok(unsafe { (address as *const u8).read_volatile() }.into())
+        }
+        "shm-remove" => sys!(SYS_shmctl, number(0), libc::IPC_RMID),
+        "sem-new" => sys!(SYS_semget, libc::IPC_PRIVATE, 1, 0o666),
+        "sem-raise" => {
+            let raise = [0i16, 1, 0];
+            sys!(SYS_semop, number(0), raise.as_ptr(), 1)
+        }
+        "sem-load" => sys!(SYS_semctl, number(0), 0, libc::GETVAL),
+        "sem-remove" => sys!(SYS_semctl, number(0), 0, libc::IPC_RMID),
+        "msg-new" => sys!(SYS_msgget, libc::IPC_PRIVATE, 0o666),
+        "msg-send" | "msg-take" => {
+            let mut message = [1u64, 0];
+            match verb {
+                "msg-send" => sys!(SYS_msgsnd, number(0), message.as_ptr(), 1),
+                _ => sys!(SYS_msgrcv, number(0), message.as_mut_ptr(), 1, 0, libc::IPC_NOWAIT),
+            }
+        }
+        "msg-remove" => sys!(SYS_msgctl, number(0), libc::IPC_RMID),
+        "mq-new" => sys!(SYS_mq_open, raw(0), libc::O_CREAT | libc::O_RDONLY, 0o666),
+        "mq-send" => sys!(SYS_mq_timedsend, sys!(SYS_mq_open, raw(0), libc::O_WRONLY)?, tmpfs, 1),
+        "mq-take" => {
+            let queue = sys!(SYS_mq_open, raw(0), libc::O_RDONLY | libc::O_NONBLOCK)?;
+            let mut message = [0u8; 8192];
+            sys!(SYS_mq_timedreceive, queue, message.as_mut_ptr(), message.len())
+        }
+        "mq-remove" => sys!(SYS_mq_unlink, raw(0)),
+        "key-new" => {
+            sys!(SYS_add_key, c"user".as_ptr(), raw(0), tmpfs, 1, libc::KEY_SPEC_USER_KEYRING)
+        }
+        "key-length" => sys!(SYS_keyctl, libc::KEYCTL_READ, number(0)),
+        "key-update" => sys!(SYS_keyctl, libc::KEYCTL_UPDATE, number(0), tmpfs, 2),
+        "type-into-stderr" => sys!(SYS_ioctl, 2, libc::TIOCSTI, c"\n".as_ptr()),
+        _ => local::perform(verb, args),
+    }
+}
