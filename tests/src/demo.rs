@@ -1,9 +1,10 @@
 //! `cargo xtask demo`: the main job, narrated. Every claim is checked against what the mock
-//! servers received.
+//! servers received and what is on disk.
 
+use std::fs;
 use std::process::Stdio;
 
-use pass_tests::{Node, Pass, Reply, Run, Server};
+use pass_tests::{Node, Pass, Reply, Run, Server, guest};
 
 pub fn run() {
     let (api, other) = (Server::http("127.0.0.1:8080"), Server::http("127.0.0.1:9090"));
@@ -14,12 +15,14 @@ pub fn run() {
     denied_request(&node, &api, &other);
     replayed_pass(&node, &api);
     revocation_in_mid_stream(&node);
+    denied_write(&node);
+    denied_program(&node);
 
-    heading("5. Every decision left a receipt, and the log verifies offline");
+    heading("7. Every decision left a receipt, and the log verifies offline");
     show(&node, "receipts list").ok();
     show(&node, "receipts verify").ok();
     let receipts = node.receipts();
-    assert_eq!(receipts.committed().count(), 3, "{receipts:#?}");
+    assert_eq!(receipts.committed().with("operation", "connect").count(), 3, "{receipts:#?}");
     assert_eq!(receipts.denied().with("target", &other).count(), 1, "{receipts:#?}");
     assert_eq!(api.requests(), ["GET /allowed", "GET /first"]);
     assert_eq!(other.arrivals(), 0);
@@ -45,16 +48,19 @@ fn replayed_pass(node: &Node, api: &Server) {
     let curl = |path| {
         let script = format!("curl -sS http://{api}/{path}");
         println!("(in the session) $ {script}");
-        echo(session.sh(&script))
+        // Pipes, because the session has no pass to write to a file.
+        let output = session.cgroup.command("sh").args(["-c", &script]).output().unwrap();
+        print!("{}", String::from_utf8_lossy(&[output.stdout, output.stderr].concat()));
+        output.status.success()
     };
     let issue = format!("issue --session {} --net {api} --uses 1", session.name);
     let pass = Pass::new(node.cli(&issue).ok().stdout);
     println!("$ pass-agent {issue} > {}", pass.path);
     show(node, &format!("present {}", pass.path)).ok();
-    curl("first").ok();
+    assert!(curl("first"));
     let replay = show(node, &format!("present {}", pass.path)).exits(3);
     assert!((replay.stdout + &replay.stderr).contains("NONCE_REPLAYED"));
-    curl("second").fails();
+    assert!(!curl("second"));
     witness(api, &["GET /allowed", "GET /first"]);
 }
 
@@ -74,6 +80,27 @@ fn revocation_in_mid_stream(node: &Node) {
     assert_eq!(sink.bytes(), at_revocation, "bytes arrived after the revocation");
     witness(&sink, &["PUT /upload"]);
     println!("=> {at_revocation} bytes came before the revocation, and none after");
+}
+
+fn denied_write(node: &Node) {
+    heading("5. A pass for one directory allows no write beside it");
+    let (work, outside) = (guest::scratch("work"), guest::scratch("outside"));
+    fs::create_dir(&work).unwrap();
+    show(node, &format!("run --write {work} -- touch {work}/notes {outside}")).fails();
+    assert!(fs::exists(format!("{work}/notes")).unwrap() && !fs::exists(&outside).unwrap());
+    println!("=> {work}/notes exists, and {outside} does not");
+}
+
+fn denied_program(node: &Node) {
+    heading("6. Once programs are named, no other runs");
+    let work = guest::scratch("work");
+    fs::create_dir(&work).unwrap();
+    let flags = format!("--write {work} --exec touch");
+    let script = format!("touch {work}/notes; rm {work}/notes");
+    println!("$ pass-agent run {flags} -- sh -c '{script}'");
+    echo(node.run(&flags, &script)).fails().warns("--exec");
+    assert!(fs::exists(format!("{work}/notes")).unwrap());
+    println!("=> touch ran and rm did not: {work}/notes exists");
 }
 
 fn heading(text: &str) {
