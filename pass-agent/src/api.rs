@@ -1,6 +1,6 @@
 //! The API on the admin socket: HTTP and JSON under `/v1`.
 
-use std::{convert::Infallible, rc::Rc, sync::Arc, time::Duration};
+use std::{convert::Infallible, rc::Rc, time::Duration};
 
 use anyhow::{Context as _, Result, anyhow, bail};
 use http_body_util::{BodyExt as _, Full};
@@ -15,12 +15,13 @@ use pass_common::{abi::Handle, pass};
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::{
     net::{UnixListener, UnixStream},
-    task::spawn_local,
+    task::{spawn_blocking, spawn_local},
 };
 
 use crate::{
-    engine::Jobs,
-    kernel::{Kernel, Table},
+    engine::{Jobs, Presented},
+    kernel::Table,
+    plan::Planner,
     protocol::*,
     sys::cgroup,
 };
@@ -38,15 +39,15 @@ pub trait Node: 'static {
 }
 
 pub struct Api<N> {
-    kernel: Arc<Kernel>,
+    planner: Planner,
     cgroups: Table<u64, Handle>,
     jobs: Jobs,
     node: Rc<N>,
 }
 
 impl<N: Node> Api<N> {
-    pub fn new(kernel: Arc<Kernel>, jobs: Jobs, node: Rc<N>) -> Result<Rc<Self>> {
-        Ok(Rc::new(Self { cgroups: kernel.table("CGROUPS")?, kernel, jobs, node }))
+    pub fn new(planner: Planner, jobs: Jobs, node: Rc<N>) -> Result<Rc<Self>> {
+        Ok(Rc::new(Self { cgroups: planner.kernel.table("CGROUPS")?, planner, jobs, node }))
     }
 
     pub async fn serve(self: Rc<Self>, listener: UnixListener) {
@@ -93,12 +94,14 @@ impl<N: Node> Api<N> {
             .filter(|_| credentials.uid() == 0)
             .context("only root may use the admin socket")?;
         let path = self
+            .planner
             .kernel
             .hierarchy
             .of_process(pid)
             .context("cannot tell which cgroup the caller is in")?;
-        let cgroups =
-            path.ancestors().take_while(|path| path.starts_with(&self.kernel.hierarchy.mount));
+        let cgroups = path
+            .ancestors()
+            .take_while(|path| path.starts_with(&self.planner.kernel.hierarchy.mount));
         if cgroups.filter_map(cgroup::id).any(|id| self.cgroups.get(id).is_some()) {
             bail!("no session may use the admin socket; run this outside the session");
         }
@@ -117,9 +120,11 @@ impl<N: Node> Api<N> {
             }
             (Method::GET, SESSIONS) => json(jobs.call(|engine| engine.list_sessions()).await?),
             (Method::POST, SESSIONS) => {
-                let request = parse(&body)?;
+                let (request, planner) = (parse(&body)?, self.planner.clone());
+                let (plan, request) =
+                    spawn_blocking(move || (planner.plan_session(&request), request)).await?;
                 let session =
-                    jobs.call(move |engine| engine.open_session(request, caller)).await??;
+                    jobs.call(move |engine| engine.open_session(request, plan?, caller)).await??;
                 self.node.catch_up().await;
                 json(session)
             }
@@ -136,8 +141,7 @@ impl<N: Node> Api<N> {
                 let query = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
                 let session =
                     query.into_owned().find(|(key, _)| key == "session").map(|(_, name)| name);
-                let verdict =
-                    jobs.call(move |engine| engine.present(&body, session.as_deref())).await?;
+                let verdict = self.present(body.into(), session).await?;
                 self.node.catch_up().await;
                 json(verdict)
             }
@@ -149,6 +153,23 @@ impl<N: Node> Api<N> {
             }
             (Method::POST, SYNC) => json(jobs.call(|engine| engine.sync()).await?),
             _ => Ok(None),
+        }
+    }
+
+    async fn present(&self, pass: Bytes, session: Option<String>) -> Result<Verdict> {
+        let mut plan = None;
+        loop {
+            let (pass, session, planner) = (pass.clone(), session.clone(), self.planner.clone());
+            match self
+                .jobs
+                .call(move |engine| engine.present(&pass, session.as_deref(), plan))
+                .await?
+            {
+                Presented::Decided(verdict) => return Ok(verdict),
+                Presented::NeedsPlan(subject) => {
+                    plan = Some(spawn_blocking(move || planner.plan(&subject)).await?)
+                }
+            }
         }
     }
 

@@ -10,7 +10,7 @@ use anyhow::{Context as _, Result, ensure};
 use ipnet::Ipv4Net;
 use jiff::{Span, SpanRelativeTo, Timestamp};
 use pass_common::{
-    abi::{GRANT_SLOTS, SESSION_SLOTS},
+    abi::{GRANT_SLOTS, Ring, SESSION_SLOTS},
     canonical::{Digest, MAX_INTEGER},
 };
 use serde::{Deserialize, Deserializer, de::Error as _};
@@ -86,6 +86,8 @@ pub struct Config {
     pub max_lifetime: Duration,
     #[serde(deserialize_with = "size")]
     pub segment_size: u64,
+    #[serde(deserialize_with = "size")]
+    pub receipt_room: u64,
     pub max_sessions: usize,
     pub max_passes: usize,
     pub max_passes_per_session: usize,
@@ -117,6 +119,7 @@ impl Default for Config {
             renewal: Duration::from_mins(5),
             max_lifetime: Duration::from_hours(1),
             segment_size: 64_000_000,
+            receipt_room: 12_000_000,
             max_sessions: 1000,
             max_passes: 100_000,
             max_passes_per_session: 20_000,
@@ -153,6 +156,10 @@ impl Config {
             SESSION_SLOTS - 1
         );
         ensure!(config.max_passes <= GRANT_SLOTS, "max_passes can be {GRANT_SLOTS} at most");
+        ensure!(
+            (64_000..=Ring::Receipts.session_limit() as u64).contains(&config.receipt_room),
+            "receipt_room must be from \"64kB\" to \"12MiB\""
+        );
         ensure!(config.renewal >= Duration::from_secs(1), "renewal must be at least \"1s\"");
         ensure!(
             config.stand_in_count() > config.max_names_per_session as u64,

@@ -10,6 +10,8 @@ mod kernel;
 mod keys;
 mod log;
 
+mod plan;
+
 mod engine;
 
 mod api;

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use pass_common::{
     action::Action,
     pass::Binding,
+    path::PathScope,
     reason::{Lane, Reason, Refusal},
     record::{Mode, Text},
     state::Denial,
@@ -30,8 +31,8 @@ pub struct GrantRequest {
     pub ttl_ms: Option<u64>,
 }
 
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct OpenSession {
     pub name: Option<String>,
     /// Without one, the daemon makes a cgroup, and closes the session once the caller is gone.
@@ -41,6 +42,14 @@ pub struct OpenSession {
     pub principal: Option<String>,
     pub workspace: Option<String>,
     pub grants: Vec<GrantRequest>,
+    /// Base passes besides those that every session has.
+    pub base: Vec<Action>,
+    pub deny_read: Vec<PathScope>,
+    pub deny_write: Vec<PathScope>,
+    /// Home directories to protect.
+    pub homes: Vec<PathBuf>,
+    /// The session's processes may be any user's, so all homes are protected.
+    pub any_user: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -79,6 +88,7 @@ pub struct SessionView {
     #[serde(flatten)]
     pub binding: Binding,
     pub grants: Vec<GrantView>,
+    pub base: Vec<GrantView>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use crate::{
     canonical::serde_as_text,
     host::{Host, HostError},
+    path::{PathError, PathScope, Program},
 };
 
 /// An action, or a scope of actions, that this node can enforce.
@@ -17,6 +18,14 @@ pub enum Action {
     Net(Destination),
     Listen(ListenPort),
     Unix(UnixSocket),
+    /// Reading is free, so this matters only for a protected path.
+    Read(PathScope),
+    Write(PathScope),
+    Exec(Program),
+    /// Writing the content of one file that a session was given as a standard stream.
+    Stream(PathScope),
+    /// /dev/null and its kind, terminals that the session holds, and its own shared memory.
+    Devices,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -74,6 +83,8 @@ pub enum ActionError {
         "{0:?} is not a Unix socket's address; write an absolute path such as /run/app.sock, or @name"
     )]
     UnixSocket(String),
+    #[error(transparent)]
+    Path(#[from] PathError),
     #[error("this node cannot enforce {0}")]
     Unenforceable(String),
 }
@@ -86,6 +97,11 @@ impl Action {
             Self::Net(Destination { transport: Transport::Udp, .. }) => "udp_send",
             Self::Listen(_) => "tcp_accept",
             Self::Unix(_) => "unix_connect",
+            Self::Read(_) => "file_read",
+            Self::Write(_) => "file_write",
+            Self::Exec(_) => "process_exec",
+            Self::Stream(_) => "stream_write",
+            Self::Devices => "device_write",
         }
     }
 
@@ -93,6 +109,8 @@ impl Action {
         match self {
             Self::Net(_) | Self::Listen(_) => "network",
             Self::Unix(_) => "ipc",
+            Self::Read(_) | Self::Write(_) | Self::Stream(_) | Self::Devices => "filesystem",
+            Self::Exec(_) => "process",
         }
     }
 
@@ -106,27 +124,43 @@ impl Action {
             Self::Net(Destination { host, port, .. }) => format!("{host}:{port}"),
             Self::Listen(port) => port.to_string(),
             Self::Unix(socket) => socket.to_string(),
+            Self::Read(path)
+            | Self::Write(path)
+            | Self::Stream(path)
+            | Self::Exec(Program { path, .. }) => path.to_string(),
+            Self::Devices => "/dev".into(),
         }
     }
 
     /// The flag that grants this action, without its dashes, and the flag's value.
+    /// Streams and devices are base passes, and no command takes their flags.
     pub fn flag(&self) -> (&'static str, String) {
         match self {
             Self::Net(destination) => ("net", destination.to_string()),
             Self::Listen(_) => ("listen", self.target()),
             Self::Unix(_) => ("unix", self.target()),
+            Self::Read(_) => ("read", self.target()),
+            Self::Write(_) => ("write", self.target()),
+            Self::Exec(program) => ("exec", program.to_string()),
+            Self::Stream(_) => ("stream", self.target()),
+            Self::Devices => ("devices", self.target()),
         }
     }
 
     /// The `canonical_action` of a pass for this action.
     pub fn canonical(&self) -> Value {
+        let mut metadata = match self {
+            Self::Exec(program) => json!(program),
+            _ => json!({}),
+        };
+        metadata.as_object_mut().map(|members| members.remove("path"));
         json!({
             "schema_version": "osuite.cava.canonical_action.v1",
             "operation": self.operation(),
             "category": self.category(),
             "target": self.target(),
             "subject": null,
-            "metadata": {},
+            "metadata": metadata,
         })
     }
 
@@ -142,13 +176,20 @@ impl Action {
             "udp_send" => Self::Net(format!("udp://{target}").parse()?),
             "tcp_accept" => Self::Listen(target.parse()?),
             "unix_connect" => Self::Unix(target.parse()?),
+            "file_read" => Self::Read(target.parse()?),
+            "file_write" => Self::Write(target.parse()?),
+            "stream_write" => Self::Stream(target.parse()?),
+            "device_write" if target == "/dev" => Self::Devices,
+            "process_exec" => Self::Exec(decode_program(target, &canonical["metadata"])?),
             other => return Err(ActionError::Unenforceable(format!("the operation {other:?}"))),
         };
         for (key, value) in canonical.as_object().into_iter().flatten() {
             let is_empty =
                 value.is_null() || value.as_object().is_some_and(|value| value.is_empty());
-            if !(is_empty || key == "operation" || key == "target" || DESCRIPTIVE.contains(&&**key))
-            {
+            let was_read = key == "operation"
+                || key == "target"
+                || key == "metadata" && matches!(action, Self::Exec(_));
+            if !(is_empty || was_read || DESCRIPTIVE.contains(&&**key)) {
                 return Err(ActionError::Unenforceable(format!("the action's {key:?}")));
             }
         }
@@ -218,8 +259,24 @@ impl FromStr for UnixSocket {
     }
 }
 
+fn decode_program(target: &str, metadata: &Value) -> Result<Program, ActionError> {
+    let unenforceable = |why: &dyn fmt::Display| {
+        ActionError::Unenforceable(format!("the action's metadata: {why}"))
+    };
+    let mut members = Option::<serde_json::Map<_, _>>::deserialize(metadata)
+        .map_err(|e| unenforceable(&e))?
+        .unwrap_or_default();
+    if members.insert("path".into(), target.into()).is_some() {
+        return Err(unenforceable(&"the path belongs in the target"));
+    }
+    Program::deserialize(Value::Object(members)).map_err(|e| unenforceable(&e))
+}
+
 fn parse_port(text: &str) -> Result<u16, ActionError> {
-    text.parse().ok().filter(|port| *port != 0).ok_or_else(|| ActionError::Port(text.into()))
+    text.parse()
+        .ok()
+        .filter(|port| *port != 0 && !text.starts_with('+'))
+        .ok_or_else(|| ActionError::Port(text.into()))
 }
 
 impl fmt::Display for Destination {

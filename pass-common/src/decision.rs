@@ -46,6 +46,8 @@ pub enum Role {
     Single,
     /// The daemon minted the pass, and will renew it until then.
     Renewable { until_boot_ns: u64 },
+    /// The daemon minted the pass as one that the session has without asking.
+    Base,
     /// The daemon minted the pass to move this grant's deadline.
     Successor(Handle),
 }
@@ -59,19 +61,18 @@ pub struct Capacity {
     pub log_has_room: bool,
 }
 
-/// Decides on a pass. `enforceable` says whether this node can enforce the action for the session.
+/// Decides on a pass. The node may still find that it cannot enforce the action.
 pub fn decide(
     state: &State,
     presentation: &Presentation,
     capacity: &Capacity,
-    enforceable: impl FnOnce(&Action, Option<(Handle, &Session)>) -> Result<(), String>,
 ) -> Result<Admission, Refusal> {
     let Presentation { pass, now, role, .. } = *presentation;
     let name = presentation.session.or(pass.holder.runtime_session_id.as_deref());
     let found = name.and_then(|name| state.session(name));
 
     let action = decode(pass)?;
-    enforceable(&action, found).map_err(|why| InvalidExecutionContext.because(why))?;
+
     let (session_handle, session) = resolve(pass, name, found)?;
     let nonce_key = check_pass(state, session, presentation, &action)?;
     let (uses, shared) = evaluate(state, pass)?;
@@ -88,8 +89,10 @@ pub fn decide(
         shared,
         renew_until_boot_ns: match role {
             Role::Renewable { until_boot_ns } => Some(until_boot_ns),
+            Role::Base => Some(u64::MAX),
             Role::Single | Role::Successor(_) => None,
         },
+        base: role == Role::Base,
     };
     Ok(Admission {
         session: session.id.clone(),

@@ -6,9 +6,10 @@ impl Grant {
     /// Whether this slot still holds the grant `handle`, and that grant is in force.
     #[inline(always)]
     pub fn is_live(&self, handle: Handle, session: &Session, now_boot_ns: u64) -> bool {
+        let generation = self.generation.get();
         self.handle.get() == handle.0
             && self.scope[0].get() == session.handle.get()
-            && self.generation.get() == session.generation.get()
+            && (generation == session.generation.get() || generation == Self::BASE)
             && now_boot_ns < self.deadline_boot_ns.get()
     }
 
@@ -72,15 +73,22 @@ mod tests {
     fn grant(uses: u64, bytes: u64) -> Grant {
         let grant = Grant::default();
         grant.handle.set(HANDLE.0);
+        grant.generation.set(1);
         grant.deadline_boot_ns.set(10);
         grant.uses.set(uses);
         grant.bytes.set(bytes);
         grant
     }
 
+    fn session() -> Session {
+        let session = Session::default();
+        session.generation.set(1);
+        session
+    }
+
     #[test]
     fn racing_threads_spend_a_budget_exactly() {
-        let (grant, session) = (grant(1000, 70_000), Session::default());
+        let (grant, session) = (grant(1000, 70_000), session());
         let spend = || {
             let used = |_: &u32| grant.spend_use(HANDLE, &session, 0) == Outcome::Committed;
             ((0..500).filter(used).count(), (0..5000).filter(|_| grant.spend_bytes(7)).count())
@@ -95,7 +103,7 @@ mod tests {
 
     #[test]
     fn deadline_generation_and_slot_reuse_each_end_a_grant() {
-        let (grant, session) = (grant(1, 1), Session::default());
+        let (grant, session) = (grant(1, 1), session());
         assert_eq!(grant.check(HANDLE, &session, 9), Outcome::Committed);
         assert_eq!(grant.check(HANDLE, &session, 10), Outcome::Ended);
         assert_eq!(grant.check(Handle::new(2, 0), &session, 9), Outcome::Ended);

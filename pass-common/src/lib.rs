@@ -29,6 +29,8 @@ pub mod nonces;
 #[cfg(feature = "std")]
 pub mod pass;
 #[cfg(feature = "std")]
+pub mod path;
+#[cfg(feature = "std")]
 pub mod reason;
 #[cfg(feature = "std")]
 pub mod record;

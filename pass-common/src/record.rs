@@ -20,6 +20,7 @@ macro_rules! records {
     ($($(#[$doc:meta])* $kind:literal $name:ident($body:ty),)*) => {
         #[derive(Clone, Debug, Serialize)]
         #[serde(untagged)]
+        #[expect(clippy::large_enum_variant, reason = "most records are receipts, which a box would slow")]
         pub enum Record { $($(#[$doc])* $name($body)),* }
 
         impl Record {
@@ -140,6 +141,8 @@ pub struct Lease {
     pub shared: Option<Digest>,
     /// Until when the daemon renews the grant, on the boot clock.
     pub renew_until_boot_ns: Option<u64>,
+    /// A base pass lasts until its session closes, unless it is revoked by its own id.
+    pub base: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -88,7 +88,9 @@ impl State {
     pub fn stands(&self, grant: &Grant) -> bool {
         let session = self.sessions.get(&grant.lease.session);
         grant.deadline_boot_ns != 0
-            && session.is_some_and(|session| session.generation == grant.generation)
+            && session.is_some_and(|session| {
+                session.generation == grant.generation || grant.lease.base && session.open
+            })
     }
 
     /// The sessions that a revocation ends all grants of.
@@ -116,7 +118,8 @@ impl State {
             Revoked::Fingerprint(hash) => matching(&|grant| grant.lease.action_hash == *hash),
             Revoked::Session(_) | Revoked::Epoch(_) => {
                 let sessions = self.sessions_under(revoked);
-                sessions.iter().flat_map(|handle| &self.sessions[handle].grants).copied().collect()
+                let grants = sessions.iter().flat_map(|handle| &self.sessions[handle].grants);
+                grants.filter(|grant| !self.grants[grant].lease.base).copied().collect()
             }
         }
     }

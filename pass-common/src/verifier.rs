@@ -26,7 +26,7 @@ const MAX_ID: usize = 256;
 #[derive(Clone, Debug)]
 pub struct Issuer {
     pub key: VerifyingKey,
-    /// What passes must call the key. `None` takes any name.
+    /// What passes must call the key. `None` takes any name, and so suits a lone issuer only.
     pub key_id: Option<String>,
     /// What passes must call the issuer. `None` takes any name.
     pub id: Option<String>,
@@ -193,7 +193,7 @@ fn parse(file: &[u8]) -> Result<(Pass, String, Envelope), Refusal> {
     let malformed = |error: &dyn std::fmt::Display| MalformedPass.because(error);
     let mut file =
         Json::parse(str::from_utf8(file).map_err(|e| malformed(&e))?).map_err(|e| malformed(&e))?;
-    let (Some(mut pass), Some(envelope), true) =
+    let (Some(mut pass), Some(envelope @ Json::Object(_)), true) =
         (file.take("pass"), file.take("envelope"), file == Json::Object(Vec::new()))
     else {
         return Err(malformed(&"the file must hold \"pass\" and \"envelope\", and nothing else"));
@@ -201,6 +201,14 @@ fn parse(file: &[u8]) -> Result<(Pass, String, Envelope), Refusal> {
     let Some(Json::Text(own_hash)) = pass.take("pass_hash") else {
         return Err(malformed(&"the pass has no pass_hash"));
     };
+    // serde would also read a structure from a list, which no other verifier does.
+    let Json::Object(parts) = &pass else { unreachable!("only an object has a member to take") };
+    let granted = pass.get("authority").and_then(|authority| authority.get("granted"));
+    let inner =
+        [granted, granted.and_then(|granted| granted.get("constraints"))].into_iter().flatten();
+    if parts.iter().map(|(_, part)| part).chain(inner).any(|part| matches!(part, Json::List(_))) {
+        return Err(malformed(&"a list stands where an object should"));
+    }
     let canonical = String::from_utf8(pass.canonical()).expect("JSON is UTF-8");
     // A position would point into the canonical form, which the user has never seen.
     let unplaced = |error: serde_json::Error| {

@@ -1,14 +1,18 @@
 //! The flags that name grants and their bounds.
 
-use std::time::Duration;
+use std::{
+    path::{Component, Path, PathBuf},
+    time::Duration,
+};
 
 use clap::Args;
 use pass_common::{
     action::{Action, ActionError, Destination, ListenPort, UnixSocket},
     pass::UNLIMITED,
+    path::{PathScope, Program},
 };
 
-use crate::{config, protocol::GrantRequest};
+use crate::{config, protocol::GrantRequest, sys::process};
 
 #[derive(Args)]
 #[command(next_help_heading = "Grants")]
@@ -23,6 +27,16 @@ pub struct GrantFlags {
     /// Reach a Unix socket outside the session; @NAME is an abstract one
     #[arg(long, value_name = "PATH", value_parser = parse_unix)]
     unix: Vec<UnixSocket>,
+    /// Change a file, a tree, or the names that start like DIR/NAME*
+    #[arg(long, value_name = "PATH", value_parser = parse_path)]
+    write: Vec<PathScope>,
+    /// Read a protected path. Other reading is free
+    #[arg(long, value_name = "PATH", value_parser = parse_path)]
+    read: Vec<PathScope>,
+    /// Run a program or a tree of them, and then no others. 'PATH@sha256:HEX' binds its content,
+    /// and 'PATH ARG...' its exact arguments
+    #[arg(long, value_name = "PATH", value_parser = parse_program)]
+    exec: Vec<Program>,
     /// End each grant after this long, such as 30s
     #[arg(long, value_name = "DURATION", value_parser = config::parse_duration, allow_hyphen_values = true)]
     ttl: Option<Duration>,
@@ -34,12 +48,26 @@ pub struct GrantFlags {
     bytes: Option<u64>,
 }
 
+#[derive(Args)]
+#[command(next_help_heading = "Protections")]
+pub struct ProtectionFlags {
+    /// Protect one more file or tree from reading and writing. It need not exist
+    #[arg(long, value_name = "PATH", value_parser = parse_path)]
+    pub deny_read: Vec<PathScope>,
+    /// Protect one more file or tree from writing, even inside a granted tree
+    #[arg(long, value_name = "PATH", value_parser = parse_path)]
+    pub deny_write: Vec<PathScope>,
+}
+
 impl GrantFlags {
     pub fn requests(self) -> Vec<GrantRequest> {
-        let Self { net, listen, unix, ttl, uses, bytes } = self;
+        let Self { net, listen, unix, write, read, exec, ttl, uses, bytes } = self;
         let actions = (net.into_iter().map(Action::Net))
             .chain(listen.into_iter().map(Action::Listen))
-            .chain(unix.into_iter().map(Action::Unix));
+            .chain(unix.into_iter().map(Action::Unix))
+            .chain(write.into_iter().map(Action::Write))
+            .chain(read.into_iter().map(Action::Read))
+            .chain(exec.into_iter().map(Action::Exec));
         let ttl_ms = ttl.map(|ttl| ttl.as_millis() as u64);
         // A flag that is given twice must not double its budget.
         let mut seen = std::collections::HashSet::new();
@@ -65,4 +93,65 @@ fn parse_uses(text: &str) -> Result<u64, String> {
 fn parse_unix(text: &str) -> Result<UnixSocket, ActionError> {
     let absolute = std::path::absolute(text).ok().filter(|_| !text.starts_with('@'));
     absolute.as_deref().and_then(|path| path.to_str()).unwrap_or(text).parse()
+}
+
+/// Quoting a prefix keeps the shell from expanding its `~`, so that is done here.
+fn parse_path(text: &str) -> Result<PathScope, String> {
+    let path = match text.strip_prefix("~/") {
+        Some(rest) => {
+            callers_home().ok_or("~ has no meaning here; write the whole path")?.join(rest)
+        }
+        None => std::path::absolute(text)
+            .map_err(|error| format!("{error}; write a path such as . or /srv/work"))?,
+    };
+    // Only the file system knows where `..` leads.
+    let resolvable =
+        path.ancestors().find(|start| start.components().next_back() == Some(Component::ParentDir));
+    let path = match resolvable {
+        Some(start) => start
+            .canonicalize()
+            .map_err(|error| format!("cannot find {}: {error}", start.display()))?
+            .join(path.strip_prefix(start).unwrap_or(&path)),
+        None => path,
+    };
+    path.to_str()
+        .ok_or("the path is not UTF-8; name a directory above it")?
+        .parse()
+        .map_err(|error| format!("{error}"))
+}
+
+fn parse_program(text: &str) -> Result<Program, String> {
+    let words = if text.contains('/') && Path::new(text).exists() {
+        Some(vec![text.into()])
+    } else {
+        shlex::split(text)
+    };
+    let [first, args @ ..] = &words.unwrap_or_default()[..] else {
+        return Err(
+            "write a program with any arguments, quoted as in a shell: 'git push origin main'"
+                .into(),
+        );
+    };
+    let (name, sha256) = first
+        .rsplit_once("@sha256:")
+        .map_or((&**first, None), |(name, hex)| (name, Some(hex.to_ascii_lowercase())));
+    let on_path = process::find_program(name.as_ref()).filter(|_| !name.contains('/'));
+    if !name.contains('/') && on_path.is_none() && !Path::new(name).exists() {
+        return Err(format!(
+            "there is no {name} on PATH; write its whole path, such as /usr/bin/{name}"
+        ));
+    }
+    Ok(Program {
+        path: parse_path(on_path.as_deref().and_then(Path::to_str).unwrap_or(name))?,
+        sha256: sha256.map(|hex| hex.parse()).transpose()?,
+        args: (!args.is_empty()).then(|| args.to_vec()),
+    })
+}
+
+/// The home of whoever called sudo, and otherwise our own.
+pub fn callers_home() -> Option<PathBuf> {
+    let caller = std::env::var("SUDO_USER")
+        .ok()
+        .and_then(|name| nix::unistd::User::from_name(&name).ok()?);
+    caller.map(|user| user.dir).or_else(std::env::home_dir)
 }

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod base;
 mod grants;
 mod node;
 mod output;
@@ -65,8 +66,8 @@ enum Command {
 
 #[derive(Args)]
 struct ModeFlags {
-    /// Enforce TCP and UDP alone, for kernels without BPF LSM. Unix sockets, other kinds of
-    /// socket and sockets from outside the session are then not governed
+    /// Enforce TCP and UDP alone, for kernels without BPF LSM. Files, programs, processes, Unix
+    /// sockets and sockets from outside the session are then not governed
     #[arg(long)]
     network_only: bool,
 }

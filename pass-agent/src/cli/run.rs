@@ -5,26 +5,29 @@ use std::{
     ffi::OsString,
     fs::{self, File},
     io::{self, Read as _, Seek as _},
-    os::{fd::BorrowedFd, unix::process::CommandExt as _},
+    os::unix::process::CommandExt as _,
+    path::Path,
     process::{Command, ExitCode, Stdio},
     time::{Duration, Instant},
 };
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
-use bytemuck::Zeroable as _;
 use clap::Args;
 use nix::{
     sys::signal::{SigSet, SigmaskHow, Signal},
     unistd::{Uid, User},
 };
-use pass_common::{abi::Tag, record::Mode};
-use socket2::{SockRef, Type};
+use pass_common::record::Mode;
 
-use super::{COULD_NOT_START, Context, ModeFlags, complain, grants::GrantFlags, output, summary};
+use super::{
+    COULD_NOT_START, Context, ModeFlags, base, complain,
+    grants::{GrantFlags, ProtectionFlags},
+    output, summary,
+};
 use crate::{
     client::Client,
     config::Paths,
-    kernel::{Tags, requirements},
+    kernel::requirements,
     protocol::{self, CloseSession, Closed, OpenSession, SessionView},
     sys::process,
     text,
@@ -48,6 +51,8 @@ pub struct Run {
     command: Vec<OsString>,
     #[command(flatten)]
     grants: GrantFlags,
+    #[command(flatten)]
+    protections: ProtectionFlags,
 }
 
 impl Run {
@@ -61,6 +66,10 @@ impl Run {
         );
         let mut client =
             Client::connect_if_running(paths)?.map_or_else(|| start_daemon(paths, mode), Ok)?;
+        let grants = self.grants.requests();
+        let temporary =
+            (mode == Mode::Full).then(|| base::temporary_directory(user.as_ref())).transpose()?;
+        let temporary = temporary.as_ref().map(|directory| directory.path());
         let request = OpenSession {
             name: self.session,
             cgroup: None,
@@ -68,12 +77,22 @@ impl Run {
             agent: Some(self.command[0].to_string_lossy().into()),
             principal: Some(user.as_ref().map_or("root", |user| &user.name).into()),
             workspace: env::current_dir().ok().map(|directory| directory.to_string_lossy().into()),
-            grants: self.grants.requests(),
+            base: temporary
+                .map(|temporary| base::actions(temporary, &self.command[0], &grants))
+                .unwrap_or_default(),
+            grants,
+            deny_read: self.protections.deny_read,
+            deny_write: self.protections.deny_write,
+            homes: env::home_dir()
+                .into_iter()
+                .chain(user.as_ref().map(|user| user.dir.clone()))
+                .collect(),
+            any_user: user.as_ref().is_none_or(|user| user.uid.is_root()),
         };
         let session: SessionView = client.post(protocol::SESSIONS, &request)?;
         drop(client);
 
-        let status = supervise(paths, &session, user.as_ref(), &self.command);
+        let status = supervise(paths, &session, user.as_ref(), &self.command, temporary);
         // The daemon may have been restarted meanwhile.
         let request = CloseSession { session: session.id.to_string(), drain: true };
         match Client::connect(paths)
@@ -98,9 +117,10 @@ fn supervise(
     session: &SessionView,
     user: Option<&User>,
     command: &[OsString],
+    temporary: Option<&Path>,
 ) -> Result<u8> {
     if session.mode == Mode::Full {
-        lend_standard_streams(paths)?;
+        base::lend_sockets(paths)?;
     }
     use Signal::*;
     let signals = SigSet::from_iter([
@@ -108,7 +128,7 @@ fn supervise(
     ]);
     let callers_mask = signals.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
     let child = process::fork_into(&session.cgroup, || {
-        let Err(error) = become_command(user, command, callers_mask);
+        let Err(error) = become_command(user, command, temporary, callers_mask);
         complain(&error);
         COULD_NOT_START.into()
     });
@@ -122,11 +142,13 @@ fn supervise(
 fn become_command(
     user: Option<&User>,
     words: &[OsString],
+    temporary: Option<&Path>,
     mask: SigSet,
 ) -> Result<std::convert::Infallible> {
     process::drop_privileges(user).context("cannot give up privileges")?;
     mask.thread_set_mask()?;
     let mut command = Command::new(&words[0]);
+    command.envs(temporary.map(|directory| ("TMPDIR", directory)));
     if let Some(user) = user {
         command.env("HOME", &user.dir).env("USER", &user.name).env("LOGNAME", &user.name);
     }
@@ -137,25 +159,6 @@ fn become_command(
         ""
     };
     bail!("cannot run {}: {error}{advice}", words[0].display())
-}
-
-/// Lets the command write to standard streams that are connected sockets, as under systemd or sshd.
-fn lend_standard_streams(paths: &Paths) -> Result<()> {
-    use std::os::fd::AsFd as _;
-    let is_fixed = |stream: &BorrowedFd| {
-        let socket = SockRef::from(stream);
-        // A UDP socket could send anywhere, connected or not.
-        socket.peer_addr().is_ok_and(|peer| {
-            peer.is_unix() || socket.r#type().is_ok_and(|kind| kind == Type::STREAM)
-        })
-    };
-    for stream in [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()]
-        .into_iter()
-        .filter(is_fixed)
-    {
-        Tags::open(&paths.pins())?.set(&stream, Tag { state: Tag::STREAM, ..Tag::zeroed() })?;
-    }
-    Ok(())
 }
 
 /// `None` leaves the command with root, who called us directly.

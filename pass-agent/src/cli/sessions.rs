@@ -5,7 +5,12 @@ use std::{path::PathBuf, process::ExitCode};
 use anyhow::Result;
 use clap::Subcommand;
 
-use super::{Context, ModeFlags, grants::GrantFlags, output::word, summary};
+use super::{
+    Context, ModeFlags,
+    grants::{GrantFlags, ProtectionFlags, callers_home},
+    output::word,
+    summary,
+};
 use crate::{
     client::Client,
     protocol::{self, CloseSession, Closed, OpenSession, SessionView, Status},
@@ -25,7 +30,9 @@ pub enum Command {
         #[command(flatten)]
         mode: ModeFlags,
         #[command(flatten)]
-        grants: GrantFlags,
+        grants: Box<GrantFlags>,
+        #[command(flatten)]
+        protections: ProtectionFlags,
     },
     /// Show the sessions and their live passes
     #[command(after_help = "Example:\n  sudo pass-agent session list")]
@@ -39,7 +46,7 @@ impl Command {
     pub fn execute(self, context: &Context) -> Result<ExitCode> {
         let mut client = Client::connect(&context.paths)?;
         match self {
-            Self::Open { name, cgroup, mode, grants } => {
+            Self::Open { name, cgroup, mode, grants, protections } => {
                 // Whoever started the daemon in a reduced mode asked for that by name.
                 let mode = if mode.network_only {
                     mode.mode()
@@ -50,10 +57,13 @@ impl Command {
                     name: Some(name),
                     cgroup: Some(std::path::absolute(cgroup)?),
                     mode,
-                    agent: None,
                     principal: Some(std::env::var("SUDO_USER").unwrap_or("root".into())),
-                    workspace: None,
                     grants: grants.requests(),
+                    deny_read: protections.deny_read,
+                    deny_write: protections.deny_write,
+                    homes: callers_home().into_iter().collect(),
+                    any_user: true,
+                    ..OpenSession::default()
                 };
                 context.output.show(&client.post(protocol::SESSIONS, &request)?, describe)
             }
@@ -75,17 +85,19 @@ impl Command {
 }
 
 fn describe(session: &SessionView) -> Vec<String> {
-    let SessionView { id, name, cgroup, mode, open, grants, .. } = session;
+    let SessionView { id, name, cgroup, mode, open, grants, base, .. } = session;
     let state = if *open { "open" } else { "closed" };
     let mut lines = vec![format!("{name}  {state}  {}  {}  {id}", word(mode), cgroup.display())];
-    for grant in grants {
+    for (grant, dashes) in
+        grants.iter().map(|grant| (grant, "--")).chain(base.iter().map(|grant| (grant, "base ")))
+    {
         let (flag, value) = grant.grant.flag();
         let left = |count: Option<u64>, unit| {
             count.map(|count| format!(", {count} {unit} left")).unwrap_or_default()
         };
         let (uses, bytes) = (left(grant.uses_left, "uses"), left(grant.bytes_left, "bytes"));
         lines.push(format!(
-            "  {}  --{flag} {value}  until {:.0}{uses}{bytes}",
+            "  {}  {dashes}{flag} {value}  until {:.0}{uses}{bytes}",
             grant.pass_id, grant.expires_at
         ));
     }

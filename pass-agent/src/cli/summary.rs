@@ -34,6 +34,19 @@ const AMOUNT_TO_ROOT: [&str; 14] = [
     "admin.sock",
 ];
 
+/// Whoever can write here decides what root runs.
+const SYSTEM_TREES: [&str; 9] = [
+    "/etc/",
+    "/usr/",
+    "/bin/",
+    "/sbin/",
+    "/lib",
+    "/boot/",
+    "/dev/",
+    "/run/systemd/",
+    "/var/spool/",
+];
+
 pub fn lines(closed: &Closed) -> Vec<String> {
     let shown = closed.denials.iter().filter(|denial| !is_harmless_probe(denial));
     let mut lines: Vec<_> = shown.flat_map(describe).collect();
@@ -61,12 +74,18 @@ fn advice(action: &Action) -> Option<String> {
         Action::Unix(socket) => AMOUNT_TO_ROOT.iter().any(|part| socket.as_str().contains(part)),
         // The ports of Docker's API and of the kubelet.
         Action::Net(Destination { port, .. }) => matches!(port, 2375 | 2376 | 10250),
-        Action::Listen(_) => false,
+        Action::Write(path) => {
+            SYSTEM_TREES.iter().any(|tree| path.as_str().starts_with(tree))
+                && !path.as_str().starts_with("/dev/shm/")
+        }
+        Action::Read(path) => ["/etc/shadow", "/etc/gshadow", "/dev/"]
+            .iter()
+            .any(|start| path.as_str().starts_with(start)),
+        Action::Listen(_) | Action::Exec(_) | Action::Stream(_) | Action::Devices => false,
     };
     if amounts_to_root {
         return Some(
-            "  no flag is suggested: reaching this would let the agent run anything, unconfined"
-                .into(),
+            "  no flag is suggested: this would let the agent run anything, unconfined".into(),
         );
     }
     let (flag, value) = action.flag();

@@ -44,13 +44,13 @@ async fn serve(paths: &Paths, config: Config, kernel: Arc<Kernel>) -> Result<()>
     let (notices, inbox) = mpsc::unbounded_channel();
     let (engine, jobs) =
         Engine::recover(paths.clone(), config.clone(), kernel.clone(), notices.clone())?;
-    let (done, mut stopped) = oneshot::channel();
+    let (planner, (done, mut stopped)) = (engine.planner(), oneshot::channel());
     std::thread::Builder::new().name("engine".into()).spawn(move || done.send(engine.run()))?;
 
     let warden = Warden::start(kernel.clone(), jobs.clone(), config, notices, inbox)?;
     warden.catch_up().await;
     spawn_local(relay_diagnostics(kernel.clone()));
-    spawn_local(Api::new(kernel.clone(), jobs.clone(), warden)?.serve(listen(paths)?));
+    spawn_local(Api::new(planner, jobs.clone(), warden)?.serve(listen(paths)?));
     tracing::info!(mode = ?kernel.mode, "enforcing");
 
     tokio::select! {

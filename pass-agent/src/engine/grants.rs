@@ -4,11 +4,12 @@ use anyhow::Result;
 use pass_common::{
     abi::{Handle, Scope},
     action::Action,
-    record::{Record, Settlement},
+    record::{Lease, Record, Settlement},
     state::Grant,
 };
 
 use super::{Effect, Ending, Engine, MILLISECOND, Notice, SECOND};
+use crate::plan::Subject;
 
 impl Engine {
     pub(super) fn recover_grants(&mut self) -> Result<()> {
@@ -19,7 +20,8 @@ impl Engine {
             // A revocation that reached the maps and not the log stays in force.
             let withdrawn = installed
                 && (slot.deadline_boot_ns.get() == 0
-                    || slot.generation.get() != self.kernel.session(session).generation.get());
+                    || !grant.lease.base
+                        && slot.generation.get() != self.kernel.session(session).generation.get());
             if withdrawn || !self.state.stands(&grant) {
                 self.end_grant(handle);
                 continue;
@@ -28,11 +30,9 @@ impl Engine {
                 let granted =
                     Notice::Granted { session, grant: handle, action: grant.lease.action };
                 self.effects.extend([Effect::Renew(handle), Effect::Notify(granted)]);
-            } else if let Ok(scope) =
-                self.scope(session, self.state.sessions[&session].opening.mode, &grant.lease.action)
-            {
+            } else if let Ok(plan) = self.planner.plan(&self.subject(&grant.lease)) {
                 // A slot is cleared only after its settlement, so this grant has spent nothing.
-                self.effects.push(Effect::Install(handle, scope));
+                self.effects.push(Effect::Install(handle, Scope { session, ..plan.scope }));
             } else {
                 self.end_grant(handle);
                 continue;
@@ -40,6 +40,11 @@ impl Engine {
             self.schedule(handle);
         }
         Ok(())
+    }
+
+    pub(super) fn subject(&self, lease: &Lease) -> Subject {
+        let mode = self.state.sessions[&lease.session].opening.mode;
+        Subject { session: lease.session, mode, action: lease.action.clone(), is_base: lease.base }
     }
 
     pub(super) fn install_grant(&mut self, handle: Handle, scope: Scope) -> Result<()> {
@@ -107,10 +112,11 @@ impl Engine {
 
     /// Ends a grant in the kernel at once. Returns false if it had ended before.
     pub(super) fn end_grant(&mut self, handle: Handle) -> bool {
+        let (slot, grant) = (self.kernel.grant(handle), &self.state.grants[&handle]);
         if self.slots.holds(handle) {
-            self.kernel.grant(handle).deadline_boot_ns.set(0);
+            slot.deadline_boot_ns.set(0);
+            self.mappers.extend((slot.mapped.get() != 0).then_some(grant.lease.session));
         }
-        let grant = &self.state.grants[&handle];
         if grant.lease.action.is_metered() && self.slots.spent(handle, grant).0 > 0 {
             self.notify(Notice::Cut { session: grant.lease.session });
         }

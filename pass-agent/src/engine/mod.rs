@@ -6,11 +6,12 @@
 mod describe;
 mod grants;
 mod jobs;
+mod mappings;
 mod passes;
 mod receipts;
-mod scope;
 mod sessions;
 mod slots;
+mod spelling;
 mod views;
 
 use std::{
@@ -32,13 +33,17 @@ use pass_common::{
 };
 use tokio::sync::{mpsc::UnboundedSender, oneshot};
 
-use self::{jobs::Inbox, slots::Slots};
-pub use self::{jobs::Jobs, passes::draft};
+use self::{jobs::Inbox, slots::Slots, spelling::Spelling};
+pub use self::{
+    jobs::Jobs,
+    passes::{Presented, draft},
+};
 use crate::{
     config::{Config, Paths},
     kernel::{Kernel, RingReader, Table},
     keys,
     log::Log,
+    plan::Planner,
     sys,
 };
 
@@ -51,7 +56,9 @@ pub struct Engine {
     state: State,
     log: Log,
     kernel: Arc<Kernel>,
+    planner: Planner,
     slots: Slots,
+    spelling: Spelling,
     rings: [RingReader; 2],
     /// For each ring, the room that each session gets back at the next flush.
     read: [HashMap<Handle, usize>; 2],
@@ -75,6 +82,8 @@ pub struct Engine {
     /// state once their last receipts have been read.
     ending: VecDeque<(Ending, [u64; 2])>,
     is_ending: HashSet<Handle>,
+    /// Sessions that have lost a grant under which they mapped a file.
+    mappers: BTreeSet<Handle>,
     next_ring_read: u64,
     next_housekeeping: u64,
     has_lingering_links: bool,
@@ -149,6 +158,12 @@ impl Engine {
         let mut engine = Self {
             state,
             log,
+            planner: Planner {
+                kernel: kernel.clone(),
+                paths: paths.clone(),
+                stand_ins: config.stand_in_v4,
+            },
+            spelling: Spelling::new()?,
             slots: Slots::new(kernel.clone())?,
             rings: [kernel.ring("RECEIPTS")?, kernel.ring("DENIALS")?],
             read: Default::default(),
@@ -170,6 +185,7 @@ impl Engine {
             timers: BTreeSet::new(),
             ending: VecDeque::new(),
             is_ending: HashSet::new(),
+            mappers: BTreeSet::new(),
             next_ring_read: 0,
             next_housekeeping: 0,
             has_lingering_links: true,
@@ -193,6 +209,10 @@ impl Engine {
         self.sync();
         self.log.checkpoint(Timestamp::now(), true);
         self.commit()
+    }
+
+    pub fn planner(&self) -> Planner {
+        self.planner.clone()
     }
 
     pub fn stop(&mut self) {
@@ -287,6 +307,9 @@ impl Engine {
 
     /// A crash after the flush leaves the maps behind the log, and recovery catches them up.
     fn commit(&mut self) -> Result<()> {
+        std::mem::take(&mut self.mappers)
+            .into_iter()
+            .for_each(|session| self.kill_mappers(session));
         self.log.flush()?;
         self.release_rings();
         for effect in std::mem::take(&mut self.effects) {

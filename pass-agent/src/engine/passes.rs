@@ -5,11 +5,11 @@ use std::{collections::BTreeSet, time::Duration};
 use anyhow::{Result, ensure};
 use jiff::{Timestamp, TimestampRound, Unit};
 use pass_common::{
-    abi::Handle,
+    abi::{Handle, Scope},
     decision::{self, Capacity, Now, Presentation, Role},
     pass::{Binding, Pass, SignedPass, Terms, Validity},
     reason::{Reason, Refusal},
-    record::{Gate, Receipt, Record, Revocation, Revoked},
+    record::{Admission, Gate, Receipt, Record, Revocation, Revoked},
     verifier::{self, VerifiedPass},
 };
 
@@ -17,6 +17,7 @@ use super::{Effect, Engine, MILLISECOND};
 use crate::{
     config::Config,
     keys,
+    plan::{Plan, Planner, Subject},
     protocol::{GrantRequest, Issue, Verdict},
     sys,
 };
@@ -34,6 +35,12 @@ pub fn draft(
         TimestampRound::new().smallest(Unit::Millisecond).mode(jiff::RoundMode::Floor);
     let [start, expires_at] = [now, now + ttl].map(|time| time.round(millisecond).unwrap_or(time));
     Pass::new(id, key, binding, terms, Validity { issued_at: start, not_before: start, expires_at })
+}
+
+pub enum Presented {
+    Decided(Verdict),
+    /// Nothing refuses the pass so far. Plan this off the engine's thread, and present it again.
+    NeedsPlan(Subject),
 }
 
 impl Issue {
@@ -61,12 +68,32 @@ impl Engine {
     }
 
     /// A refused pass leaves a receipt, and changes nothing else.
-    pub fn present(&mut self, file: &[u8], session: Option<&str>) -> Verdict {
+    pub fn present(
+        &mut self,
+        file: &[u8],
+        session: Option<&str>,
+        plan: Option<Result<Plan>>,
+    ) -> Presented {
         self.reload_issuers();
         let now = sys::now();
         let (pass_id, session, result) = match self.verifier.verify(file, now.wall) {
             Ok(pass) => {
-                let result = self.admit(&pass, session, Role::Single, now);
+                let result = match self.decide(&pass, session, Role::Single, now) {
+                    Ok(admission) => {
+                        let subject = self.subject(
+                            admission.lease.as_ref().expect("only a successor has no lease"),
+                        );
+                        if plan.is_none() && Planner::reads_files(&subject.action) {
+                            return Presented::NeedsPlan(subject);
+                        }
+                        self.admit(
+                            admission,
+                            Some(plan.unwrap_or_else(|| self.planner.plan(&subject))),
+                            now,
+                        )
+                    }
+                    Err(refusal) => Err(refusal),
+                };
                 (
                     Some(pass.pass_id.clone()),
                     session.map(String::from).or(pass.holder.runtime_session_id.clone()),
@@ -90,7 +117,7 @@ impl Engine {
                 session.and_then(|name| self.state.session(&name)).map(|(handle, _)| handle);
             self.record_receipt(Timestamp::now(), session.unwrap_or_default(), receipt);
         }
-        Verdict::new(pass_id, result)
+        Presented::Decided(Verdict::new(pass_id, result))
     }
 
     /// Ends the grants in the kernel, then records why. Returns how many were live.
@@ -118,7 +145,13 @@ impl Engine {
     }
 
     /// Turns a flag into a pass, and admits it like any other.
-    pub(super) fn grant(&mut self, session: Handle, request: GrantRequest) -> Result<(), Refusal> {
+    pub(super) fn grant(
+        &mut self,
+        session: Handle,
+        request: GrantRequest,
+        is_base: bool,
+        plan: Plan,
+    ) -> Result<(), Refusal> {
         let GrantRequest { grant, uses, bytes, ttl_ms } = request;
         let now = sys::now();
         let until_boot_ns = ttl_ms
@@ -129,7 +162,12 @@ impl Engine {
             now,
             until_boot_ns,
         );
-        self.sign_and_admit(&pass, Role::Renewable { until_boot_ns }, now)
+        self.sign_and_admit(
+            &pass,
+            if is_base { Role::Base } else { Role::Renewable { until_boot_ns } },
+            Some(plan),
+            now,
+        )
     }
 
     /// Moves a grant's deadline with a successor pass.
@@ -145,7 +183,7 @@ impl Engine {
         let mut pass = self.draft(lease.session, &terms, now, until_boot_ns);
         pass.pass_id = format!("{}.{}", grant.first_pass_id, self.log.sequence() + 1);
         pass.authority.granted.constraints.renews = Some(grant.pass.pass_id.to_string());
-        self.sign_and_admit(&pass, Role::Successor(handle), now)
+        self.sign_and_admit(&pass, Role::Successor(handle), None, now)
     }
 
     pub(super) fn renewal_period(&self) -> Duration {
@@ -197,51 +235,61 @@ impl Engine {
         draft(&self.key.verifying_key(), binding, terms, now.wall, ttl)
     }
 
-    fn sign_and_admit(&mut self, pass: &Pass, role: Role, now: Now) -> Result<(), Refusal> {
+    fn sign_and_admit(
+        &mut self,
+        pass: &Pass,
+        role: Role,
+        plan: Option<Plan>,
+        now: Now,
+    ) -> Result<(), Refusal> {
         let signed = pass.sign(&self.key).map_err(|error| Reason::MalformedPass.because(error))?;
         let pass = self.verifier.verify(signed.as_str().as_bytes(), now.wall)?;
-        self.admit(&pass, None, role, now)
+        let admission = self.decide(&pass, None, role, now)?;
+        self.admit(admission, plan.map(Ok), now)
     }
 
-    /// The only way into the kernel's maps.
-    fn admit(
+    fn decide(
         &mut self,
         pass: &VerifiedPass,
         session: Option<&str>,
         role: Role,
         now: Now,
-    ) -> Result<(), Refusal> {
+    ) -> Result<Admission, Refusal> {
         let capacity = Capacity {
             max_passes: self.config.max_passes,
             max_passes_per_session: self.config.max_passes_per_session,
             free_slot: self.slots.next_free(),
             log_has_room: self.log.has_room(),
         };
-        let mut scope = None;
-        let admission = decision::decide(
-            &self.state,
-            &Presentation { pass, session, role, now },
-            &capacity,
-            |action, session| {
-                if !matches!(role, Role::Successor(_)) {
-                    let (handle, mode) = session
-                        .map_or((Handle::NONE, self.kernel.mode), |(handle, session)| {
-                            (handle, session.opening.mode)
-                        });
-                    scope = Some(
-                        self.scope(handle, mode, action).map_err(|error| format!("{error:#}"))?,
-                    );
-                }
-                Ok(())
-            },
-        )?;
+        decision::decide(&self.state, &Presentation { pass, session, role, now }, &capacity)
+    }
+
+    /// The only way into the kernel's grants. A successor needs no plan.
+    fn admit(
+        &mut self,
+        admission: Admission,
+        plan: Option<Result<Plan>>,
+        now: Now,
+    ) -> Result<(), Refusal> {
         let handle = admission.grant;
-        self.record_at(now.wall, Record::Pass(Box::new(admission)));
-        self.effects
-            .push(scope.map_or(Effect::Renew(handle), |scope| Effect::Install(handle, scope)));
-        if scope.is_some() {
+        let mut effect = Effect::Renew(handle);
+        if let (Some(plan), Some(lease)) = (plan, &admission.lease) {
+            // Marks allow nothing by themselves, and protections must be there before the grant.
+            let marked = plan.and_then(|plan| {
+                self.kernel
+                    .marks()
+                    .add(&self.kernel, lease.session, &plan.marks)
+                    .map(|()| plan.scope)
+            });
+            let unenforceable = |error: anyhow::Error| {
+                Reason::InvalidExecutionContext.because(format_args!("{error:#}"))
+            };
+            let scope = marked.map_err(|error| error.downcast().unwrap_or_else(unenforceable))?;
+            effect = Effect::Install(handle, Scope { session: lease.session, ..scope });
             self.slots.take_next_free();
         }
+        self.record_at(now.wall, Record::Pass(Box::new(admission)));
+        self.effects.push(effect);
         self.schedule(handle);
         Ok(())
     }

@@ -38,6 +38,7 @@ impl Engine {
     /// Reads a batch from each ring, and says whether more is ready.
     pub(super) fn read_rings(&mut self) -> bool {
         let (now, mut bytes, mut more) = (sys::now(), Vec::new(), false);
+        self.spelling.follow_mounts();
         let (mut spent, mut dialled) = (HashSet::new(), HashSet::new());
         for ring in Ring::ALL {
             let mut count = 0;
@@ -132,7 +133,7 @@ impl Engine {
         let name = (event.name != 0)
             .then(|| self.names.get(SessionKey { session: event.session, id: event.name.into() }));
         let name = name.flatten().map(|Name { text, len }| text::from_bytes(&text[..len as usize]));
-        let mut receipt = describe::receipt(event, name.as_deref(), text);
+        let mut receipt = describe::receipt(event, name.as_deref(), text, &self.spelling);
         self.name_pass(&mut receipt, event.grant, event.nonce);
         receipt.ring_position = Some(self.rings[ring as usize].position());
 

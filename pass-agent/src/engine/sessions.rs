@@ -1,6 +1,10 @@
 //! A session's life: opened, closed, and ended once its cgroup is gone.
 
-use std::{collections::BTreeMap, fs, path::Path};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    path::Path,
+};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use pass_common::{
@@ -14,24 +18,26 @@ use pass_common::{
 
 use super::{Effect, Ending, Engine, Notice};
 use crate::{
+    kernel::MAX_LEVELS,
+    plan::SessionPlan,
     protocol::{Closed, OpenSession, SessionView},
     sys::{self, cgroup, process},
 };
 
 impl Engine {
     /// Opens a session with all of its grants, or with none. `caller` is the asking process.
-    pub fn open_session(&mut self, request: OpenSession, caller: u32) -> Result<SessionView> {
-        let OpenSession { name, cgroup, mode, agent, principal, workspace, grants } = request;
+    pub fn open_session(
+        &mut self,
+        request: OpenSession,
+        plan: SessionPlan,
+        caller: u32,
+    ) -> Result<SessionView> {
+        let OpenSession { name, cgroup, mode, agent, principal, workspace, grants, .. } = request;
         let handle = self.free_session_handle()?;
         let random = u128::from_ne_bytes(sys::random());
         let id = state::session_id(&self.node, random, handle);
         let name = name.unwrap_or_else(|| format!("run-{:08x}", random as u32));
-        self.check_opening(&name, mode)?;
-        for request in &grants {
-            (self.scope(handle, mode, &request.grant)).map_err(|error| {
-                Reason::InvalidExecutionContext.because(format_args!("{error:#}"))
-            })?;
-        }
+        self.check_name(&name)?;
         let binding = Binding {
             holder: Holder {
                 agent_id: Some(agent.unwrap_or_else(|| name.clone())),
@@ -59,11 +65,14 @@ impl Engine {
         self.kernel.session(handle).clear();
         self.fill_session_slot(handle);
         self.effects.push(Effect::OpenSession(handle));
-        if let Err(refusal) = grants.into_iter().try_for_each(|request| self.grant(handle, request))
-        {
-            self.close(handle);
-            return Err(refusal.into());
-        }
+        let protected = self.kernel.marks().add(&self.kernel, handle, &plan.protections);
+        let mut grants = plan.grants.into_iter();
+        let granted = protected.and_then(|()| {
+            Ok(grants.try_for_each(|(request, is_base, plan)| {
+                self.grant(handle, request, is_base, plan)
+            })?)
+        });
+        granted.inspect_err(|_| self.close(handle))?;
         Ok(self.view(handle))
     }
 
@@ -100,6 +109,11 @@ impl Engine {
                 self.cgroups.remove(id);
             }
         }
+        let marked = self.kernel.marks().sessions();
+        marked
+            .into_iter()
+            .filter(|handle| !self.state.sessions.contains_key(handle))
+            .for_each(|handle| self.kernel.marks().forget(handle));
         // Before the grants' effects, which name their sessions.
         self.effects.splice(..0, self.state.sessions.keys().copied().map(Effect::OpenSession));
         self.state.sessions.keys().for_each(|handle| self.fill_session_slot(*handle));
@@ -109,8 +123,7 @@ impl Engine {
     pub(super) fn install_session(&mut self, handle: Handle) -> Result<()> {
         let Some(session) = self.state.sessions.get(&handle) else { return Ok(()) };
         let Opening { cgroup, runner, .. } = session.opening.clone();
-        let levels = &self.kernel.control().levels;
-        levels.set(levels.get() | 1 << cgroup.level);
+        self.kernel.set_levels(&self.levels());
         self.cgroups.insert(cgroup.id, handle)?;
         self.notify(Notice::Opened { session: handle, cgroup, runner });
         Ok(())
@@ -143,20 +156,22 @@ impl Engine {
         }
         // A session that opened in the same turn may have the slot already.
         self.kernel.session(handle).handle.replace(handle.0, 0);
-        let levels = self
-            .state
-            .sessions
-            .values()
-            .fold(0, |levels, session| levels | 1 << session.opening.cgroup.level);
-        self.kernel.control().levels.set(levels);
+        self.kernel.marks().forget(handle);
+        self.kernel.set_levels(&self.levels());
         self.has_lingering_links |= !cgroup.path.starts_with(&self.kernel.cgroup);
         self.notify(Notice::Ended { session: handle });
+    }
+
+    fn levels(&self) -> BTreeSet<u32> {
+        self.state.sessions.values().map(|session| session.opening.cgroup.level).collect()
     }
 
     fn fill_session_slot(&self, handle: Handle) {
         let (slot, session) = (self.kernel.session(handle), &self.state.sessions[&handle]);
         slot.generation.set(session.generation);
         slot.network_only.set((session.opening.mode == Mode::NetworkOnly).into());
+        slot.cgroup_id.set(session.opening.cgroup.id);
+        slot.cgroup_level.set(session.opening.cgroup.level.into());
         slot.handle.set(handle.0);
     }
 
@@ -212,7 +227,7 @@ impl Engine {
         Ok(Handle::new(serial, slot.context("every session slot is taken")? as u32))
     }
 
-    fn check_opening(&self, name: &str, mode: Mode) -> Result<()> {
+    fn check_name(&self, name: &str) -> Result<()> {
         let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
         ensure!(
             (1..=128).contains(&name.len()) && name.bytes().all(is_plain),
@@ -221,10 +236,6 @@ impl Engine {
         ensure!(
             self.open_session_named(name).is_err(),
             "a session named {name:?} is open; choose another name, or run `pass-agent session close {name}`"
-        );
-        ensure!(
-            mode == Mode::NetworkOnly || self.kernel.mode == Mode::Full,
-            "the daemon runs with --network-only; pass that flag here too, or restart the daemon without it"
         );
         Ok(())
     }
@@ -264,6 +275,12 @@ impl Engine {
                 );
             }
         }
+        // One level stays free for `run`.
+        let mut levels = self.levels();
+        levels.extend([cgroup.level, self.kernel.hierarchy.hidden_levels + 2]);
+        Reason::CapacityExceeded.when(levels.len() > MAX_LEVELS, || {
+            format!("sessions can sit at {MAX_LEVELS} different depths of the cgroup tree")
+        })?;
         self.kernel.attach(path)?;
         Ok(cgroup)
     }

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::Result;
 use pass_common::{
-    abi::{GRANT_SLOTS, Handle, Scope},
+    abi::{self, GRANT_SLOTS, Handle, Scope},
     state::Grant,
 };
 
@@ -81,7 +81,8 @@ impl Slots {
         needs_tls: bool,
     ) -> Result<()> {
         let (slot, chain) = (self.kernel.grant(handle), self.chains.entry(scope).or_default());
-        slot.generation.set(grant.generation);
+        slot.generation.set(if grant.lease.base { abi::Grant::BASE } else { grant.generation });
+        slot.mapped.set(0);
         slot.deadline_boot_ns.set(grant.deadline_boot_ns);
         slot.nonce.set(grant.pass.short_nonce());
         slot.uses.set(grant.lease.uses);

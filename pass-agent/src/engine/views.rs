@@ -18,8 +18,8 @@ impl Engine {
             grants: self
                 .state
                 .grants
-                .keys()
-                .filter(|grant| !self.is_ending.contains(grant))
+                .iter()
+                .filter(|(handle, grant)| !self.is_ending.contains(handle) && !grant.lease.base)
                 .count(),
             receipts: self.state.receipts,
             log_sequence: self.log.sequence(),
@@ -47,6 +47,8 @@ impl Engine {
     pub(super) fn view(&self, handle: Handle) -> SessionView {
         let session = &self.state.sessions[&handle];
         let live = session.grants.iter().filter(|grant| !self.is_ending.contains(grant));
+        let (base, grants): (Vec<_>, Vec<_>) =
+            live.partition(|grant| self.state.grants[grant].lease.base);
         SessionView {
             id: session.id.clone(),
             name: session.opening.name.clone(),
@@ -54,7 +56,8 @@ impl Engine {
             mode: session.opening.mode,
             open: session.open,
             binding: session.opening.binding.clone(),
-            grants: live.map(|grant| self.grant_view(*grant)).collect(),
+            grants: grants.into_iter().map(|grant| self.grant_view(grant)).collect(),
+            base: base.into_iter().map(|grant| self.grant_view(grant)).collect(),
         }
     }
 

@@ -11,12 +11,14 @@ pub const PATH: &str = "/sys/kernel/btf/vmlinux";
 
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
+const FUNCTION: u32 = 12;
 
 pub struct Btf<'a> {
     /// Each type's words, by its id less one.
     types: Vec<&'a [[u8; 4]]>,
     strings: &'a [u8],
-    structures: HashMap<&'a [u8], u32>,
+    /// Structures, and the functions behind LSM hooks.
+    named: HashMap<&'a [u8], u32>,
 }
 
 impl<'a> Btf<'a> {
@@ -28,21 +30,29 @@ impl<'a> Btf<'a> {
 
     pub fn offsets(&self) -> Result<Offsets> {
         let mut offsets = Offsets([0; FIELDS.len()]);
-        for (offset, (structure, member)) in offsets.0.iter_mut().zip(FIELDS) {
-            let found =
-                self.structures.get(structure.as_bytes()).and_then(|id| self.offset(*id, member));
+        for (offset, (owner, members)) in offsets.0.iter_mut().zip(FIELDS) {
+            let find = |id: &u32| {
+                members
+                    .split('|')
+                    .find_map(|path| self.parameter(*id, path).or_else(|| self.offset(*id, path)))
+            };
+            let found = self.named.get(owner.as_bytes()).and_then(find);
             *offset = found.with_context(|| {
-                format!("this kernel is not supported: its struct {structure} has no {member}")
+                format!("this kernel is not supported: its {owner} has no {members}")
             })?;
         }
         Ok(offsets)
+    }
+
+    pub fn has_hook(&self, hook: &str) -> bool {
+        self.named.contains_key(format!("bpf_lsm_{hook}").as_bytes())
     }
 
     fn split(bytes: &'a [u8]) -> Option<Self> {
         let header =
             |index: usize| Some(u32::from_ne_bytes(*bytes.as_chunks().0.get(index)?) as usize);
         let section = |index| bytes.get(header(1)? + header(index)?..)?.get(..header(index + 1)?);
-        let mut btf = Self { types: Vec::new(), strings: section(4)?, structures: HashMap::new() };
+        let mut btf = Self { types: Vec::new(), strings: section(4)?, named: HashMap::new() };
         let mut words = section(2)?.as_chunks().0;
         while let [name, info, ..] = words {
             let (kind, count) = kind_and_count(*info);
@@ -57,31 +67,54 @@ impl<'a> Btf<'a> {
             };
             let (this, rest) = words.split_at_checked(3 + extra)?;
             btf.types.push(this);
-            if kind == STRUCT {
-                btf.structures.entry(btf.name(*name)).or_insert(btf.types.len() as u32);
+            if kind == STRUCT || kind == FUNCTION && btf.name(*name).starts_with(b"bpf_lsm_") {
+                btf.named.entry(btf.name(*name)).or_insert(btf.types.len() as u32);
             }
             words = rest;
         }
         Some(btf)
     }
 
-    /// Also looks into members without a name, as C does.
-    fn offset(&self, id: u32, member: &str) -> Option<u32> {
-        let [_, info, _, members @ ..] = self.types.get((id as usize).checked_sub(1)?)? else {
-            return None;
-        };
-        let members = members
+    fn words(&self, id: u32) -> Option<&'a [[u8; 4]]> {
+        self.types.get((id as usize).checked_sub(1)?).copied()
+    }
+
+    fn offset(&self, id: u32, path: &str) -> Option<u32> {
+        let step =
+            |(offset, id), name| self.member(id, name).map(|(inner, id)| (offset + inner, id));
+        path.split('.').try_fold((0, id), step).map(|(offset, _)| offset)
+    }
+
+    /// A member's offset and type. Also looks into members without a name, as C does.
+    fn member(&self, id: u32, wanted: &str) -> Option<(u32, u32)> {
+        let [_, info, _, members @ ..] = self.words(id)? else { return None };
+        let mut members = members
             .as_chunks()
             .0
             .iter()
             .filter(|_| matches!(kind_and_count(*info).0, STRUCT | UNION));
-        members.into_iter().find_map(|[name, inner, bits]| {
-            let offset = (u32::from_ne_bytes(*bits) & 0xff_ffff) / 8;
+        members.find_map(|[name, kind, bits]| {
+            let (offset, kind) =
+                ((u32::from_ne_bytes(*bits) & 0xff_ffff) / 8, u32::from_ne_bytes(*kind));
             match self.name(*name) {
-                b"" => Some(offset + self.offset(u32::from_ne_bytes(*inner), member)?),
-                name => (name == member.as_bytes()).then_some(offset),
+                b"" => self.member(kind, wanted).map(|(inner, kind)| (offset + inner, kind)),
+                name => (name == wanted.as_bytes()).then_some((offset, kind)),
             }
         })
+    }
+
+    fn parameter(&self, id: u32, wanted: &str) -> Option<u32> {
+        let [_, info, prototype] = self.words(id)? else { return None };
+        let prototype = self
+            .words(u32::from_ne_bytes(*prototype))
+            .filter(|_| kind_and_count(*info).0 == FUNCTION)?;
+        let position = prototype
+            .get(3..)?
+            .as_chunks()
+            .0
+            .iter()
+            .position(|[name, _]| self.name(*name) == wanted.as_bytes());
+        position.map(|position| position as u32)
     }
 
     fn name(&self, offset: [u8; 4]) -> &'a [u8] {

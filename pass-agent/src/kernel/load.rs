@@ -23,6 +23,20 @@ use crate::{
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/pass-ebpf"));
 
+/// Where a kernel lacks one of these, it sends the same operations through another hook of ours.
+const NEWER_HOOKS: [&str; 5] = [
+    "inode_set_acl",
+    "inode_remove_acl",
+    "inode_file_setattr",
+    "file_ioctl_compat",
+    "uring_override_creds",
+];
+
+struct Object {
+    programs: Ebpf,
+    absent_hooks: Vec<&'static str>,
+}
+
 /// Makes sure that the programs for `mode` are loaded, and returns the directory of their pins.
 pub fn load(paths: &Paths, config: &Config, mode: Mode) -> Result<PathBuf> {
     mounts::ensure_bpf(&paths.bpf)
@@ -53,7 +67,7 @@ pub fn load(paths: &Paths, config: &Config, mode: Mode) -> Result<PathBuf> {
             }
         );
         remove(&pins)?;
-        load_cgroup_programs(object.insert(open_object(&pins)?), &pins)?;
+        load_cgroup_programs(&mut object.insert(open_object(&pins)?).programs, &pins)?;
         let control = &Shared::<Control>::open(&pins, "CONTROL")?[0];
         control.build.set(build);
         control.seed.set(u64::from_ne_bytes(sys::random()) | 1 << 63);
@@ -101,9 +115,10 @@ pub(super) fn remove(path: &Path) -> Result<()> {
 }
 
 /// Creates and pins the maps, or takes those that are pinned.
-fn open_object(pins: &Path) -> Result<Ebpf> {
+fn open_object(pins: &Path) -> Result<Object> {
     let types = fs::read(btf::PATH).with_context(|| format!("cannot read {}", btf::PATH))?;
-    let offsets = btf::Btf::parse(&types)?.offsets()?;
+    let types = btf::Btf::parse(&types)?;
+    let offsets = types.offsets()?;
     let directory = pins.join("maps");
     fs::create_dir_all(&directory)?;
     let pinned: Vec<_> = fs::read_dir(&directory)?
@@ -124,7 +139,10 @@ fn open_object(pins: &Path) -> Result<Ebpf> {
     {
         map.pin(directory.join(name))?;
     }
-    Ok(object)
+    Ok(Object {
+        programs: object,
+        absent_hooks: NEWER_HOOKS.into_iter().filter(|hook| !types.has_hook(hook)).collect(),
+    })
 }
 
 fn load_cgroup_programs(object: &mut Ebpf, pins: &Path) -> Result<()> {
@@ -143,9 +161,10 @@ fn load_cgroup_programs(object: &mut Ebpf, pins: &Path) -> Result<()> {
 }
 
 /// Each LSM program has the name of its hook.
-fn attach_lsm(object: &mut Ebpf, links: &Path) -> Result<()> {
+fn attach_lsm(Object { programs, absent_hooks }: &mut Object, links: &Path) -> Result<()> {
     let types = aya::Btf::from_sys_fs()?;
-    for (name, program) in object.programs_mut() {
+    for (name, program) in programs.programs_mut().filter(|(name, _)| !absent_hooks.contains(name))
+    {
         let Program::Lsm(program) = program else { continue };
         program.load(name, &types).map_err(|error| refused(name, &error))?;
         let link =

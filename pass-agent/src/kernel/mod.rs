@@ -2,7 +2,9 @@
 
 mod attach;
 mod btf;
+mod identity;
 mod load;
+mod marks;
 pub mod requirements;
 mod ring;
 mod self_test;
@@ -10,25 +12,28 @@ mod shared;
 mod table;
 
 use std::{
-    fs::File,
-    os::{fd::AsRawFd as _, unix::fs::OpenOptionsExt as _},
+    collections::BTreeSet,
     path::{Path, PathBuf},
-    sync::Mutex,
+    sync::{Mutex, MutexGuard},
 };
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result};
 use pass_common::{abi::*, record::Mode};
 
-use self::shared::Shared;
 pub use self::{
     load::unload,
+    marks::Marks,
     ring::RingReader,
     table::{Table, Tags},
 };
+use self::{marks::MarkTable, shared::Shared};
 use crate::{
     config::{Config, Paths},
     sys::{self, cgroup::Hierarchy},
 };
+
+/// The programs can look at eight levels, and the self-test needs one.
+pub const MAX_LEVELS: usize = 7;
 
 /// The loaded programs. Their arrays are mapped into our memory, so any thread can use them.
 pub struct Kernel {
@@ -40,6 +45,7 @@ pub struct Kernel {
     control: Shared<Control>,
     sessions: Shared<Session>,
     grants: Shared<Grant>,
+    marks: Mutex<MarkTable>,
     asking_identity: Mutex<()>,
 }
 
@@ -58,9 +64,11 @@ impl Kernel {
             control: Shared::open(&pins, "CONTROL")?,
             sessions: Shared::open(&pins, "SESSIONS")?,
             grants: Shared::open(&pins, "GRANTS")?,
+            marks: Mutex::new(MarkTable::open(Table::open(&pins, "MARKS")?)),
             pins,
             asking_identity: Mutex::new(()),
         };
+        kernel.control().receipt_room.set(config.receipt_room);
         kernel.ensure_own_cgroup()?;
         self_test::run(&mut kernel)?;
         Ok(kernel)
@@ -107,18 +115,15 @@ impl Kernel {
         RingReader::open(&self.pins, name)
     }
 
-    /// What the LSM programs call the directory entry at `path`.
-    pub fn identity(&self, path: &Path) -> Result<[u64; 2]> {
-        let file = File::options().read(true).custom_flags(libc::O_PATH).open(path)?;
-        let (_turn, control) = (self.asking_identity.lock(), self.control());
-        control.identity.iter().for_each(|word| word.set(0));
-        // SAFETY: `F_GETFD` ignores its argument, which only our LSM program reads.
-        unsafe {
-            libc::syscall(libc::SYS_fcntl, file.as_raw_fd(), libc::F_GETFD, control.seed.get())
-        };
-        let identity = [control.identity[0].get(), control.identity[1].get()];
-        ensure!(identity != [0; 2], "the LSM programs did not answer");
-        Ok(identity)
+    pub fn marks(&self) -> MutexGuard<'_, MarkTable> {
+        self.marks.lock().expect("no holder of the lock panics")
+    }
+
+    /// Tells the programs at which cgroup levels to look for sessions.
+    pub fn set_levels(&self, levels: &BTreeSet<u32>) {
+        self.control()
+            .levels
+            .set(levels.iter().rev().fold(0, |packed, level| packed << 8 | u64::from(*level)));
     }
 
     /// The programs' diagnostics, to be flushed when it is readable.

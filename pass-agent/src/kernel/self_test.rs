@@ -49,7 +49,7 @@ fn find_hidden_levels(
         Ok(waitpid(child, None)? == WaitStatus::Exited(child, 0) && lost.get() > 0)
     };
     for level in probe.level..32 {
-        kernel.control().levels.set(levels | 1 << level);
+        kernel.control().levels.set(levels << 8 | u64::from(level));
         if denies(connects)? {
             ensure!(
                 kernel.mode == Mode::NetworkOnly || denies(opens_netlink)?,

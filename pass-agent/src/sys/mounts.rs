@@ -12,7 +12,13 @@ use nix::{
     sys::statfs::{BPF_FS_MAGIC, statfs},
 };
 
+pub const TABLE: &str = "/proc/self/mountinfo";
+
 pub struct Mount {
+    pub id: u64,
+    /// As the kernel keeps it: the major number above 20 bits of minor.
+    pub device: u64,
+    pub is_read_only: bool,
     /// The directory of the file system that is mounted.
     pub root: PathBuf,
     pub point: PathBuf,
@@ -20,7 +26,7 @@ pub struct Mount {
 }
 
 pub fn table() -> io::Result<Vec<Mount>> {
-    let text = fs::read("/proc/self/mountinfo")?;
+    let text = fs::read(TABLE)?;
     Ok(text.split(|byte| *byte == b'\n').filter_map(parse).collect())
 }
 
@@ -43,10 +49,14 @@ pub fn unmount(path: &Path) -> io::Result<()> {
 }
 
 fn parse(line: &[u8]) -> Option<Mount> {
-    let mut fields = line.split(|byte| *byte == b' ').skip(3);
+    let mut fields = line.split(|byte| *byte == b' ');
+    let id = str::from_utf8(fields.next()?).ok()?.parse().ok()?;
+    let (major, minor) = str::from_utf8(fields.nth(1)?).ok()?.split_once(':')?;
+    let device = major.parse::<u64>().ok()? << 20 | minor.parse::<u64>().ok()?;
     let (root, point) = (unescape(fields.next()?), unescape(fields.next()?));
-    let kind = fields.skip_while(|field| field != b"-").nth(1)?;
-    Some(Mount { root, point, kind: String::from_utf8_lossy(kind).into() })
+    let is_read_only = fields.next()?.starts_with(b"ro");
+    let kind = String::from_utf8_lossy(fields.skip_while(|field| field != b"-").nth(1)?).into();
+    Some(Mount { id, device, is_read_only, root, point, kind })
 }
 
 /// The kernel writes a space, tab, newline or backslash as a backslash and three octal digits.

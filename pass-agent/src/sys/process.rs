@@ -7,10 +7,7 @@ use nix::{
     sys::{prctl, signal::SigSet, wait::WaitStatus},
     unistd::{self, Pid, User},
 };
-
-/// What root keeps: CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID, SETPCAP,
-/// NET_BIND_SERVICE, SYS_CHROOT and SETFCAP. Package managers need these, and no more.
-const KEPT_CAPABILITIES: [u32; 11] = [0, 1, 3, 4, 5, 6, 7, 8, 10, 18, 31];
+use pass_common::abi::KEPT_CAPABILITIES;
 
 /// Forks a child that is born in `cgroup`, runs `child` in it, and exits with what that returns.
 ///
@@ -35,7 +32,7 @@ pub fn fork_into(cgroup: &Path, child: impl FnOnce() -> i32) -> io::Result<Pid> 
 
 /// Becomes `user`, unable to gain a capability ever again.
 pub fn drop_privileges(user: Option<&User>) -> io::Result<()> {
-    for capability in (0..64).filter(|capability| !KEPT_CAPABILITIES.contains(capability)) {
+    for capability in (0..64_u32).filter(|capability| KEPT_CAPABILITIES >> capability & 1 == 0) {
         // SAFETY: takes plain numbers.
         match Error::result(unsafe {
             libc::prctl(libc::PR_CAPBSET_DROP, libc::c_ulong::from(capability), 0, 0, 0)
@@ -80,6 +77,20 @@ pub fn wait_forwarding(child: Pid, signals: &SigSet) -> io::Result<u8> {
             signal::kill(child, signal::Signal::try_from(info.ssi_signo as i32)?)?;
         }
     }
+}
+
+/// Where a shell would find a program.
+pub fn find_program(name: &std::ffi::OsStr) -> Option<std::path::PathBuf> {
+    if name.as_encoded_bytes().contains(&b'/') {
+        return std::path::absolute(name).ok();
+    }
+    let is_program = |path: &std::path::PathBuf| {
+        path.is_file() && unistd::access(path, unistd::AccessFlags::X_OK).is_ok()
+    };
+    let found = std::env::split_paths(&std::env::var_os("PATH")?)
+        .map(|directory| directory.join(name))
+        .find(is_program);
+    std::path::absolute(found?).ok()
 }
 
 pub fn is_alive(pid: u32) -> bool {

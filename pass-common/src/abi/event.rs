@@ -39,7 +39,7 @@ pub struct Process {
 }
 
 #[repr(u8)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Contiguous)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Contiguous)]
 pub enum Operation {
     Connect,
     Send,
@@ -52,6 +52,27 @@ pub enum Operation {
     /// Using a capability, whose number is in the port.
     Capability,
     Multicast,
+    Signal,
+    /// Tracing, reading or steering a process outside the session.
+    Trace,
+    Ipc,
+    Mount,
+    Bpf,
+    Keyring,
+    Terminal,
+    Cgroup,
+    // The rest are on files. The address holds the device and the mount's id, or 0, and the text
+    // is the path from the root of the file system. Of two paths, the port says which was refused.
+    Read,
+    Exec,
+    Open,
+    Write,
+    Truncate,
+    Change,
+    Create,
+    Remove,
+    Rename,
+    Link,
 }
 
 /// Of two refusals, the later one is the more telling. A pass would lift those up to `BytesSpent`.
@@ -60,6 +81,8 @@ pub enum Operation {
 pub enum Outcome {
     Committed,
     NoPass,
+    /// Only a pass that names the path would do.
+    Protected,
     Ended,
     UsesSpent,
     BytesSpent,
@@ -72,6 +95,13 @@ pub enum Outcome {
     MalformedHello,
     /// The sender could still change the bytes that were scanned.
     SharedPages,
+    /// The program's arguments are not those of any pass.
+    OtherArguments,
+    /// Something protected lies below the path.
+    Pinned,
+    /// A pass is bound to the file's hash.
+    Sealed,
+    TooDeep,
     /// No pass can allow this.
     Forbidden,
     NoRoom,
@@ -107,19 +137,13 @@ impl Ring {
         self.size() / 16 * 9
     }
 
-    /// The most that one session may have waiting.
+    /// The most that one session may have waiting, unless less is configured.
     #[inline(always)]
     pub const fn session_limit(self) -> usize {
         match self {
             Self::Receipts => self.size() / 8 * 3,
             Self::Denials => self.size() / 8,
         }
-    }
-
-    /// A session with this much waiting is paused until the log has caught up.
-    #[inline(always)]
-    pub const fn crowded(self) -> usize {
-        self.session_limit() / 2
     }
 
     /// What a record of `len` bytes takes, with the ring's header and alignment.

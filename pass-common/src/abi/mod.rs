@@ -3,17 +3,23 @@
 //! Pinned maps outlive the daemon, which reuses them only under the very programs that made them.
 
 mod event;
+mod fields;
+mod files;
 mod net;
 
 use bytemuck::{Pod, Zeroable};
 
-pub use self::{event::*, net::*};
+pub use self::{event::*, fields::*, files::*, net::*};
 pub use crate::word::Word;
 
 /// Session slots. The last one belongs to the start-up self-test.
 pub const SESSION_SLOTS: usize = 1024;
 /// Grant slots.
 pub const GRANT_SLOTS: usize = 1 << 17;
+
+/// What root keeps in a session: CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID, SETPCAP,
+/// NET_BIND_SERVICE, IPC_LOCK, SYS_CHROOT and SYS_PTRACE. Passes and hooks confine each of them.
+pub const KEPT_CAPABILITIES: u64 = 0b1100_0100_0101_1111_1011;
 
 /// Names a session or a grant: its slot, and a serial number that tells the slot's tenants apart.
 #[repr(transparent)]
@@ -48,7 +54,7 @@ pub struct Control {
     pub instance: Word,
     /// A digest of the programs that use these maps.
     pub build: Word,
-    /// Bit `n` is set while a session's cgroup sits `n` levels below the root.
+    /// The levels below the root at which sessions' cgroups sit, one a byte, lowest byte first.
     pub levels: Word,
     /// Keys [`Control::mix`], so that an agent cannot aim for a collision.
     pub seed: Word,
@@ -56,8 +62,9 @@ pub struct Control {
     pub stand_in_base: Word,
     pub stand_in_count: Word,
     pub malformed_hellos: Word,
-    /// What the kernel calls the file that the daemon last asked about.
-    pub identity: [Word; 2],
+    /// The most bytes of receipts that one session may have waiting.
+    pub receipt_room: Word,
+    pub identity: Identity,
 }
 
 impl Control {
@@ -78,6 +85,8 @@ pub struct Session {
     pub handle: Word,
     /// Grants of any other generation are dead, so one write ends them all.
     pub generation: Word,
+    pub cgroup_id: Word,
+    pub cgroup_level: Word,
     /// Non-zero if the LSM programs leave this session alone.
     pub network_only: Word,
     /// Bit `n` is set once the session has held a grant for a block with an `n`-bit prefix.
@@ -92,12 +101,26 @@ pub struct Session {
     pub wait_until_boot_ns: Word,
     /// For denials still in the ring: a hash above [`REPEAT_BITS`] bits that count repeats.
     pub repeats: [Word; 16],
+    /// The grants behind files that were lately written: each with itself XOR the file's hash.
+    pub open_files: [[Word; 2]; 16],
+    /// The keys of files that have a [`Mark`].
+    pub marked: Filter,
+    /// Those of them that matter to reading.
+    pub marked_for_reads: Filter,
 }
 
 impl Session {
     /// Forgets the slot's last tenant.
     pub fn clear(&self) {
-        let lists = [&self.prefixes[..], &self.pending, &self.alerted, &self.repeats];
+        let lists = [
+            &self.prefixes[..],
+            &self.pending,
+            &self.alerted,
+            &self.repeats,
+            self.open_files.as_flattened(),
+            &self.marked.0,
+            &self.marked_for_reads.0,
+        ];
         let words = [&self.handle, &self.lost, &self.wait_until_boot_ns];
         words.into_iter().chain(lists.into_iter().flatten()).for_each(|word| word.set(0));
     }
@@ -111,6 +134,7 @@ pub const REPEAT_BITS: u32 = 24;
 pub struct Grant {
     /// Written last when the slot is filled.
     pub handle: Word,
+    /// Its session's, or [`Grant::BASE`].
     pub generation: Word,
     /// Zero once revoked. Renewal only ever moves a non-zero deadline.
     pub deadline_boot_ns: Word,
@@ -123,7 +147,14 @@ pub struct Grant {
     pub next: Word,
     /// Non-zero if a connection must open with a ClientHello.
     pub needs_tls: Word,
+    /// Set by the kernel once a file was mapped for writing under this grant.
+    pub mapped: Word,
     pub scope: [Word; 4],
+}
+
+impl Grant {
+    /// The generation of a base pass, which lasts through all of its session's.
+    pub const BASE: u64 = 0;
 }
 
 /// What a grant is for: the key under which the kernel finds it.
@@ -143,6 +174,12 @@ pub enum ScopeKind {
     Udp,
     Listen,
     Unix,
+    Read,
+    Write,
+    /// A file's content, and not its name or metadata.
+    Stream,
+    Devices,
+    Exec,
 }
 
 impl Scope {
@@ -172,10 +209,11 @@ impl Scope {
         Self::new(session, ScopeKind::Listen, 0, port, [0; 2])
     }
 
-    /// Something in the file system, or an abstract Unix socket, by its identity.
+    /// A file by its key, or an abstract Unix socket by its name's hash. For a program,
+    /// `bound_to` is the hash of its version and arguments where the pass binds them, else 0.
     #[inline(always)]
-    pub const fn object(session: Handle, kind: ScopeKind, identity: [u64; 2]) -> Self {
-        Self::new(session, kind, 0, 0, identity)
+    pub const fn object(session: Handle, kind: ScopeKind, key: u64, bound_to: u64) -> Self {
+        Self::new(session, kind, 0, 0, [key, bound_to])
     }
 
     /// The prefix length, if this is a block of more than one address.
@@ -185,49 +223,9 @@ impl Scope {
     }
 }
 
-/// Where kernel structures keep the fields that the programs read, from the running kernel's BTF.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct Offsets(pub [u32; FIELDS.len()]);
-
-macro_rules! fields {
-    ($($name:ident = $structure:literal $member:literal,)*) => {
-        /// An index into [`Offsets`].
-        #[derive(Clone, Copy)]
-        pub enum Field { $($name),* }
-
-        /// The structure and member behind each [`Field`].
-        pub const FIELDS: &[(&str, &str)] = &[$(($structure, $member)),*];
-    };
-}
-
-fields! {
-    SkbHead = "sk_buff" "head",
-    SkbEnd = "sk_buff" "end",
-    SkbSharedFlags = "skb_shared_info" "flags",
-    SocketSk = "socket" "sk",
-    UnixAddress = "unix_sock" "addr",
-    UnixPath = "unix_sock" "path",
-    UnixAddressLen = "unix_address" "len",
-    UnixAddressName = "unix_address" "name",
-    PathDentry = "path" "dentry",
-    FilePath = "file" "f_path",
-    FileInode = "file" "f_inode",
-    DentryParent = "dentry" "d_parent",
-    DentryInode = "dentry" "d_inode",
-    DentryName = "dentry" "d_name",
-    NameLen = "qstr" "len",
-    NameText = "qstr" "name",
-    InodeMode = "inode" "i_mode",
-    InodeNumber = "inode" "i_ino",
-    InodeSuper = "inode" "i_sb",
-    SuperDevice = "super_block" "s_dev",
-    UserNamespaceLevel = "user_namespace" "level",
-}
-
 const _: () = {
-    assert!(size_of::<Control>() == 72);
-    assert!(size_of::<Session>() == 224);
-    assert!(size_of::<Grant>() == 96);
+    assert!(size_of::<Control>() == 104);
+    assert!(size_of::<Session>() == 2544);
+    assert!(size_of::<Grant>() == 104);
     assert!(size_of::<Scope>() == 32);
 };

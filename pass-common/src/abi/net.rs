@@ -137,7 +137,7 @@ impl Tag {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct SessionKey {
     pub session: Handle,
-    /// A name's index, or a network namespace's cookie.
+    /// A name's index, a network namespace's cookie, or a file's key.
     pub id: u64,
 }
 
@@ -187,14 +187,6 @@ pub struct ResolverPorts {
     pub tcp_v4: u16,
     pub tcp_v6: u16,
 }
-
-/// Hashes a name one byte at a time (FNV-1a), starting from [`NAME_HASH_START`].
-#[inline(always)]
-pub const fn hash_name_byte(hash: u64, byte: u8) -> u64 {
-    (hash ^ byte as u64).wrapping_mul(0x0100_0000_01b3)
-}
-
-pub const NAME_HASH_START: u64 = 0xcbf2_9ce4_8422_2325;
 
 const _: () = {
     assert!(size_of::<Tag>() == 80);

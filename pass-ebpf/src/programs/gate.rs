@@ -2,7 +2,7 @@
 
 use core::ops::ControlFlow::{Break, Continue};
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::{Contiguous as _, Pod, Zeroable};
 use pass_common::abi::*;
 
 use super::{maps, report, sys};
@@ -25,6 +25,8 @@ pub enum Intent {
     Spend,
     /// Only ask whether a use is left.
     Peek,
+    /// Only ask whether a grant lives, as for a write to a file that is open already.
+    Continue,
 }
 
 impl Search {
@@ -49,7 +51,8 @@ impl Search {
                 if !next_scope(search) {
                     return Break(());
                 }
-                match maps::lookup(&maps::SCOPES, &search.scope) {
+                // Linux 6.1 takes a key only from the stack or from a map.
+                match maps::lookup(&maps::SCOPES, &{ search.scope }) {
                     Some(newest) => search.next = *newest,
                     None => return Continue(()),
                 }
@@ -63,7 +66,12 @@ impl Search {
             search.event.outcome = so_far.max(outcome as u8);
             Continue(())
         });
-        self.event.outcome == Outcome::Committed as u8
+        self.outcome() == Outcome::Committed
+    }
+
+    #[inline(always)]
+    pub fn outcome(&self) -> Outcome {
+        Outcome::from_integer(self.event.outcome).unwrap_or(Outcome::NoPass)
     }
 
     #[inline(always)]
@@ -77,18 +85,33 @@ impl Search {
             return Outcome::NoPass;
         }
         self.next = Handle(grant.next.get());
-        self.event.grant = handle;
-        self.event.nonce = grant.nonce.get();
-        self.event.needs_tls = grant.needs_tls.get() as u8;
-        let now = self.event.time_boot_ns;
-        let outcome = grant.check(handle, session, now);
-        if outcome != Outcome::Committed || intent == Intent::Peek {
-            return outcome;
+        commit(&mut self.event, session, handle, grant, intent, text)
+    }
+}
+
+/// Checks one grant and, to spend, reserves the receipt before it takes the use.
+#[inline(always)]
+pub fn commit(
+    event: &mut Event,
+    session: &Session,
+    handle: Handle,
+    grant: &Grant,
+    intent: Intent,
+    text: &[u8],
+) -> Outcome {
+    event.grant = handle;
+    event.nonce = grant.nonce.get();
+    event.needs_tls = grant.needs_tls.get() as u8;
+    let now = event.time_boot_ns;
+    match (grant.check(handle, session, now), intent) {
+        (Outcome::Committed, Intent::Spend) => {
+            event.outcome = Outcome::Committed as u8;
+            report::record(Ring::Receipts, session, event, text, || {
+                grant.spend_use(handle, session, now)
+            })
         }
-        self.event.outcome = Outcome::Committed as u8;
-        report::record(Ring::Receipts, session, &mut self.event, text, || {
-            grant.spend_use(handle, session, now)
-        })
+        (Outcome::UsesSpent, Intent::Continue) => Outcome::Committed,
+        (outcome, _) => outcome,
     }
 }
 

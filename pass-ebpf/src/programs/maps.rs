@@ -7,13 +7,16 @@ use aya_ebpf::{
         BPF_F_CLONE, BPF_F_MMAPABLE, BPF_F_NO_PREALLOC,
         bpf_map_type::{BPF_MAP_TYPE_SK_STORAGE, BPF_MAP_TYPE_TASK_STORAGE},
     },
-    btf_maps::{Array, HashMap, RingBuf},
+    btf_maps::{Array, HashMap, LruHashMap, RingBuf},
     helpers::generated as helper,
     macros::btf_map,
 };
 use pass_common::{abi::*, hello::Scanner};
 
-use super::net::Flows;
+use super::{
+    lsm::{PendingExec, Trail},
+    net::Flows,
+};
 
 const MAPPED: usize = BPF_F_MMAPABLE as usize;
 /// An entry of such a map stays whole while a program reads it, even if it is replaced.
@@ -59,9 +62,18 @@ pub static TAGS: Storage<Tag, SOCKET, INHERITED> = Storage::new();
 pub static HELLOS: Storage<Scanner, SOCKET, ON_DEMAND> = Storage::new();
 #[btf_map]
 pub static FLOWS: Storage<Flows, SOCKET, ON_DEMAND> = Storage::new();
-/// Room for text. It is each task's own, since a program can be preempted on its CPU.
+/// The exec that a task is in the middle of.
 #[btf_map]
-pub static SCRATCH: Storage<[u8; 256], TASK, ON_DEMAND> = Storage::new();
+pub static EXECS: Storage<PendingExec, TASK, ON_DEMAND> = Storage::new();
+
+#[btf_map]
+pub static MARKS: HashMap<SessionKey, Mark, MARK_SLOTS, ON_DEMAND> = HashMap::new();
+/// The session that made a terminal, an IPC object, a shared-memory file or a `.git`. What drops
+/// out of this map counts as outside every session.
+#[btf_map]
+pub static OWNERS: LruHashMap<u64, Handle, { 1 << 16 }> = LruHashMap::new();
+#[btf_map]
+pub static TRAILS: Array<Trail, { Trail::POOL }> = Array::new();
 
 #[inline(always)]
 pub fn control() -> Option<&'static Control> {
@@ -81,28 +93,28 @@ pub fn grant(handle: Handle) -> Option<&'static Grant> {
 /// The session of the running task, or [`Handle::NONE`].
 ///
 /// The cost follows the number of cgroup levels that hold sessions, which is one on most nodes.
-#[inline(never)]
+#[inline(always)]
 pub fn current_session() -> Handle {
-    let Some(control) = control() else { return Handle::NONE };
-    let levels = control.levels.get();
-    for level in 1..32 {
-        if levels >> level == 0 {
+    Handle(find_session())
+}
+
+verified_once! { fn find_session(;) {
+    let Some(control) = control() else { return 0 };
+    let mut levels = control.levels.get();
+    for _ in 0..8 {
+        if levels == 0 {
             break;
-        }
-        if levels >> level & 1 == 0 {
-            continue;
         }
         // SAFETY: takes a plain number.
-        let id = unsafe { helper::bpf_get_current_ancestor_cgroup_id(level) };
-        if id == 0 {
-            break;
+        let id = unsafe { helper::bpf_get_current_ancestor_cgroup_id((levels & 0xff) as i32) };
+        // The id is 0 if the task's cgroup is not that deep.
+        if id != 0 && let Some(handle) = lookup(&CGROUPS, &id) {
+            return handle.0;
         }
-        if let Some(handle) = lookup(&CGROUPS, &id) {
-            return *handle;
-        }
+        levels >>= 8;
     }
-    Handle::NONE
-}
+    0
+}}
 
 #[inline(always)]
 pub fn lookup<'a, K, V, const N: usize>(
@@ -166,11 +178,11 @@ impl<T, const FLAGS: usize> Storage<T, SOCKET, FLAGS> {
 
 impl<T> Storage<T, TASK, ON_DEMAND> {
     #[inline(always)]
-    pub fn of_current_task<'a>(&self) -> Option<&'a mut T> {
+    pub fn of_current_task<'a>(&self, create: bool) -> Option<&'a mut T> {
         // SAFETY: only this task reaches its value, which lasts as long as the task.
         unsafe {
             let task = helper::bpf_get_current_task_btf();
-            helper::bpf_task_storage_get(address(self), task, ptr::null_mut(), 1)
+            helper::bpf_task_storage_get(address(self), task, ptr::null_mut(), create.into())
                 .cast::<T>()
                 .as_mut()
         }

@@ -63,10 +63,12 @@ pub fn deny(event: &mut Event, text: &[u8], text_hash: u64) {
     }
 }
 
-/// Reports a denial that has no text.
-#[inline(never)]
-pub fn deny_plain(event: &mut Event) {
-    deny(event, &[], 0);
+verified_once! {
+    /// Reports a denial that has no text.
+    pub fn deny_plain(event: Event;) {
+        deny(event, &[], 0);
+        0
+    }
 }
 
 /// Wakes the daemon, unless it has yet to take up the last such alert of this session.
@@ -85,10 +87,15 @@ pub fn alert(session: &Session, alert: Alert) {
 fn may_share(ring: Ring, map: *mut c_void, session: &Session, waiting: i64) -> bool {
     // SAFETY: `map` is a ring.
     let used = unsafe { helper::bpf_ringbuf_query(map, BPF_RB_AVAIL_DATA.into()) } as usize;
-    if ring == Ring::Receipts && (waiting > ring.crowded() as i64 || used > ring.shared() / 3 * 2) {
+    let room = match (ring, maps::control()) {
+        (Ring::Receipts, Some(control)) => control.receipt_room.get(),
+        _ => ring.session_limit() as u64,
+    };
+    // The other half is for what the session does before the daemon has paused it.
+    if ring == Ring::Receipts && (waiting > (room / 2) as i64 || used > ring.shared() / 3 * 2) {
         alert(session, Alert::Crowded);
     }
-    waiting <= ring.session_limit() as i64 && used < ring.shared()
+    waiting <= room as i64 && used < ring.shared()
 }
 
 #[inline(always)]

@@ -7,6 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use pass_common::abi::{FIELDS, Field, Offsets, Process};
 
 pub const EPERM: i32 = 1;
+pub const EACCES: i32 = 13;
 pub const EPIPE: i32 = 32;
 pub const EPROTONOSUPPORT: i32 = 93;
 pub const EAFNOSUPPORT: i32 = 97;
@@ -26,6 +27,18 @@ pub const MAX_ROUNDS: u32 = 1 << 23;
 
 #[unsafe(no_mangle)]
 static OFFSETS: Global<Offsets> = Global::new(Offsets([0; FIELDS.len()]));
+
+#[inline(always)]
+pub fn offset(field: Field) -> u64 {
+    // SAFETY: `Global` is transparent, and `Offsets` has an entry for each field.
+    unsafe { ptr::from_ref(&OFFSETS).cast::<u32>().add(field as usize).read_volatile() }.into()
+}
+
+#[inline(always)]
+pub fn current_task() -> Kernel {
+    // SAFETY: takes no arguments.
+    Kernel(unsafe { helper::bpf_get_current_task_btf() } as u64)
+}
 
 #[inline(always)]
 pub fn now_boot_ns() -> u64 {
@@ -99,6 +112,8 @@ pub fn opaque(value: u64) -> u64 {
 pub struct Kernel(pub u64);
 
 impl Kernel {
+    /// Newer verifiers take a hook's arguments never to be null, and delete such a check. For an
+    /// argument that can be, ask [`Kernel::untyped`] first.
     #[inline(always)]
     pub fn is_null(self) -> bool {
         self.0 == 0
@@ -107,10 +122,25 @@ impl Kernel {
     /// The address of a member.
     #[inline(always)]
     pub fn at(self, field: Field) -> Self {
-        // SAFETY: `Global` is transparent, and `Offsets` has an entry for each field.
-        let offset =
-            unsafe { ptr::from_ref(&OFFSETS).cast::<u32>().add(field as usize).read_volatile() };
-        self.plus(u64::from(offset))
+        self.plus(offset(field))
+    }
+
+    /// The structure of which this is the member `field`.
+    #[inline(always)]
+    pub fn container(self, field: Field) -> Self {
+        self.plus(offset(field).wrapping_neg())
+    }
+
+    /// The same address, as a number that the verifier no longer follows.
+    #[inline(always)]
+    pub fn untyped(self) -> Self {
+        Self(ptr::from_ref(&self) as u64).read()
+    }
+
+    /// Follows a member that is a pointer, from any address.
+    #[inline(always)]
+    pub fn follow(self, field: Field) -> Self {
+        self.at(field).read()
     }
 
     #[inline(always)]
@@ -138,6 +168,12 @@ impl Kernel {
     pub fn get<T: Pod>(self, field: Field) -> T {
         // SAFETY: the verifier checks the access against the kernel's BTF and guards it.
         unsafe { (self.at(field).0 as *const T).read_volatile() }
+    }
+
+    /// Like [`Kernel::get`], from a pointer that the verifier knows may be null.
+    #[inline(always)]
+    pub fn get_or_zero<T: Pod>(self, field: Field) -> T {
+        if self.is_null() { T::zeroed() } else { self.get(field) }
     }
 
     #[inline(always)]

@@ -33,15 +33,29 @@ pub fn run(args: &Args, tally: &mut Tally) -> Result<()> {
 
     let agent = args.agent.binary()?;
     let needing = |boot| plan.iter().filter(|test| test.boot == boot).collect::<Vec<_>>();
-    for kernel in args.kernel.map_or(Kernel::ALL.to_vec(), |kernel| vec![kernel]) {
-        let guest = Guest { kernel, tests: tests.clone(), agent: agent.clone() };
-        guest.run_together(&needing("standard"), true, tally);
-        guest.run_together(&needing("no-bpf-lsm"), false, tally);
+    let run_on = |kernel| {
+        let (guest, mut tally) =
+            (Guest { kernel, tests: tests.clone(), agent: agent.clone() }, Tally::default());
+        guest.run_together(&needing("standard"), true, &mut tally);
+        guest.run_together(&needing("no-bpf-lsm"), false, &mut tally);
         for test in needing("power-cut") {
-            guest.run_across_power_cut(test, tally)?;
+            guest.run_across_power_cut(test, &mut tally)?;
         }
-    }
-    Ok(())
+        anyhow::Ok(tally)
+    };
+    // An emulated guest takes one of the host's CPUs, so the kernels run side by side.
+    let kernels = args.kernel.map_or(Kernel::ALL.to_vec(), |kernel| vec![kernel]);
+    std::thread::scope(|scope| {
+        let guests: Vec<_> =
+            kernels.into_iter().map(|kernel| scope.spawn(move || run_on(kernel))).collect();
+        for guest in guests {
+            let Tally { passed, failed } =
+                guest.join().expect("the guest's thread does not panic")?;
+            tally.passed += passed;
+            tally.failed.extend(failed);
+        }
+        Ok(())
+    })
 }
 
 struct Test<'a> {
@@ -97,7 +111,12 @@ impl Guest {
         command.push((&self.agent).into());
         command.extend(tests.iter().map(|test| test.name.into()));
         let deadline = BOOT_ALLOWANCE + tests.iter().map(|test| test.deadline).sum();
-        Vm { deadline: Some(deadline), ..Vm::new(self.kernel, command) }
+        Vm {
+            deadline: Some(deadline),
+            serial_cpus: true,
+            prefix: format!("[{}] ", self.kernel),
+            ..Vm::new(self.kernel, command)
+        }
     }
 
     fn judge(&self, vm: &Vm, tests: &[&Test], tally: &mut Tally) {

@@ -47,6 +47,8 @@ pub struct Vm {
     /// Emulates the CPUs in turns, for a guest that attaches and detaches programs often. Each time
     /// the kernel patches its own code, and a CPU emulated in parallel can panic on a stale `int3`.
     pub serial_cpus: bool,
+    /// Goes before each line of output, to tell guests apart that run side by side.
+    pub prefix: String,
 }
 
 /// How a boot ended.
@@ -60,7 +62,15 @@ pub enum Outcome {
 impl Vm {
     pub fn new(kernel: Kernel, command: impl IntoIterator<Item: Into<OsString>>) -> Self {
         let command = command.into_iter().map(Into::into).collect();
-        Self { kernel, command, bpf_lsm: true, disk: None, deadline: None, serial_cpus: false }
+        Self {
+            kernel,
+            command,
+            bpf_lsm: true,
+            disk: None,
+            deadline: None,
+            serial_cpus: false,
+            prefix: String::new(),
+        }
     }
 
     /// Boots, copies the command's output to ours, and shows `on_line` each line of its stdout.

@@ -30,8 +30,8 @@ pub fn boot(
     let mut files = virtiofs::serve(&dir.join("virtiofs"))?;
 
     let ended = thread::scope(|scope| {
-        scope.spawn(|| relay(&stdout, io::stdout(), on_line));
-        scope.spawn(|| relay(&stderr, io::stderr(), |_| {}));
+        scope.spawn(|| relay(&stdout, &vm.prefix, io::stdout(), on_line));
+        scope.spawn(|| relay(&stderr, &vm.prefix, io::stderr(), |_| {}));
         let ended = qemu.spawn().context("cannot start QEMU").and_then(|q| wait(q, vm.deadline));
         // Wakes any relay that QEMU never connected to.
         for name in STREAMS {
@@ -113,8 +113,13 @@ fn wait(mut qemu: Child, deadline: Option<Duration>) -> Result<()> {
     }
 }
 
-/// Copies one of the guest's streams as it comes, and reports each whole line.
-fn relay(listener: &UnixListener, mut sink: impl Write, mut on_line: impl FnMut(&str)) {
+/// Copies one of the guest's streams as it comes, or line by line behind a prefix, and reports each whole line.
+fn relay(
+    listener: &UnixListener,
+    prefix: &str,
+    mut sink: impl Write,
+    mut on_line: impl FnMut(&str),
+) {
     let Ok((mut stream, _)) = listener.accept() else { return };
     let (mut buffer, mut pending) = ([0; 8192], Vec::new());
     loop {
@@ -124,9 +129,15 @@ fn relay(listener: &UnixListener, mut sink: impl Write, mut on_line: impl FnMut(
             Ok(length) => &buffer[..length],
         };
         // A closed sink must not stall the guest, so its errors are ignored.
-        let _ = sink.write_all(chunk).and_then(|()| sink.flush());
+        let mut copy = |bytes: &[u8]| drop(sink.write_all(bytes).and_then(|()| sink.flush()));
+        if prefix.is_empty() {
+            copy(chunk);
+        }
         pending.extend_from_slice(chunk);
         while let Some(end) = pending.iter().position(|&byte| byte == b'\n') {
+            if !prefix.is_empty() {
+                copy(&[prefix.as_bytes(), &pending[..=end]].concat());
+            }
             on_line(&String::from_utf8_lossy(&pending[..end]));
             pending.drain(..=end);
         }

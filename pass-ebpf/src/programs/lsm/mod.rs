@@ -11,13 +11,22 @@ macro_rules! hook {
     };
 }
 
+mod owners;
+mod trail;
+
+mod access;
+mod exec;
+mod files;
+mod ipc;
 mod privilege;
+mod processes;
 mod socket;
 mod unix;
 
-use aya_ebpf::programs::LsmContext;
+use aya_ebpf::{EbpfContext as _, programs::LsmContext};
 use pass_common::abi::*;
 
+pub use self::{exec::PendingExec, trail::Trail};
 use super::{
     maps, report,
     sys::{self, Kernel},
@@ -28,12 +37,14 @@ pub struct Arguments(LsmContext);
 impl Arguments {
     #[inline(always)]
     fn pointer(&self, index: usize) -> Kernel {
-        Kernel(self.0.arg(index))
+        // SAFETY: the verifier checks the index. It refuses the access unless that is a constant,
+        // which the volatile load keeps it.
+        unsafe { self.0.as_ptr().cast::<Kernel>().add(index).read_volatile() }
     }
 
     #[inline(always)]
     fn number(&self, index: usize) -> u32 {
-        self.0.arg::<u64>(index) as u32
+        self.pointer(index).0 as u32
     }
 }
 
@@ -62,4 +73,18 @@ fn forbid(session: Handle, operation: Operation, argument: u32) -> i32 {
     sys::identify_current(&mut event.process);
     report::deny_plain(&mut event);
     sys::EPERM
+}
+
+/// Refuses an operation to every session.
+#[inline(always)]
+fn forbid_to_all(operation: Operation) -> i32 {
+    confined().map_or(0, |session| forbid(session, operation, 0))
+}
+
+/// Whether the kernel is acting under borrowed credentials, as overlayfs does on its layers after
+/// the hooks have judged the same operation on the overlay.
+#[inline(always)]
+fn is_on_behalf() -> bool {
+    let task = sys::current_task();
+    task.get::<u64>(Field::TaskCred) != task.get::<u64>(Field::TaskRealCred)
 }

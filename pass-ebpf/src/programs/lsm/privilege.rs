@@ -1,28 +1,41 @@
 //! Powers that even root does not have in a session.
 
-use pass_common::abi::{Field, Operation};
+use pass_common::abi::{Field, KEPT_CAPABILITIES, Operation};
 
-use super::{confined, forbid};
+use super::{confined, forbid, forbid_to_all, is_on_behalf};
 use crate::programs::sys::EPERM;
 
-const CAP_NET_ADMIN: u32 = 12;
-const CAP_NET_RAW: u32 = 13;
-/// The caller only wants to know, and carries on either way.
-const CAP_OPT_NOAUDIT: u32 = 1 << 1;
-
-// Netlink, ioctl and socket options all ask for these before they change the node's network.
-// In a user namespace of its own, a session holds them over nothing but its own namespaces.
+// Modules, reboot, the clock, devices, the network's settings and much else ask here first. In a
+// user namespace of its own, a session has these powers over nothing but its own namespaces.
 hook!(capable, |arguments| {
+    /// DAC_READ_SEARCH, LINUX_IMMUTABLE, SYS_ADMIN, SYS_RESOURCE and MKNOD.
+    const NEEDED_BY_OVERLAYFS: u64 = 1 << 2 | 1 << 9 | 1 << 21 | 1 << 24 | 1 << 27;
+    /// DAC_READ_SEARCH and SYS_RESOURCE, which the kernel tries in passing and does without.
+    const TRIED_IN_PASSING: u64 = 1 << 2 | 1 << 24;
+    const NOAUDIT: u32 = 1 << 1;
     let capability = arguments.number(2);
-    if capability != CAP_NET_ADMIN && capability != CAP_NET_RAW {
-        return 0;
-    }
-    let Some(session) = confined() else { return 0 };
-    if arguments.pointer(1).get::<u32>(Field::UserNamespaceLevel) != 0 {
+    let is_in = |set: u64| set >> (capability & 63) & 1 != 0;
+    let Some(session) = (!is_in(KEPT_CAPABILITIES)).then(confined).flatten() else { return 0 };
+    if arguments.pointer(1).get::<u32>(Field::UserNamespaceLevel) != 0
+        || is_in(NEEDED_BY_OVERLAYFS) && is_on_behalf()
+    {
         0
-    } else if arguments.number(3) & CAP_OPT_NOAUDIT != 0 {
+    } else if arguments.number(3) & NOAUDIT != 0 || is_in(TRIED_IN_PASSING) {
         EPERM
     } else {
         forbid(session, Operation::Capability, capability)
     }
 });
+
+hook!(bpf, |_| forbid_to_all(Operation::Bpf));
+
+// Also in a user namespace, where an overlay could show a protected file as one of its own.
+hook!(sb_mount, |_| forbid_to_all(Operation::Mount));
+hook!(sb_kern_mount, |_| forbid_to_all(Operation::Mount));
+hook!(sb_remount, |_| forbid_to_all(Operation::Mount));
+hook!(sb_umount, |_| forbid_to_all(Operation::Mount));
+hook!(sb_pivotroot, |_| forbid_to_all(Operation::Mount));
+hook!(move_mount, |_| forbid_to_all(Operation::Mount));
+
+// A ring that runs requests under other credentials would pass for overlayfs at work.
+hook!(uring_override_creds, |_| forbid_to_all(Operation::Trace));

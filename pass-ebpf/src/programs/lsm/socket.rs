@@ -3,7 +3,7 @@
 use aya_ebpf::helpers::generated as helper;
 use pass_common::abi::*;
 
-use super::{Arguments, confined, forbid};
+use super::{Arguments, confined, forbid, forbid_to_all};
 use crate::programs::{
     gate, maps, net,
     sys::{self, AF_INET, AF_INET6, AF_NETLINK, AF_UNIX, Kernel},
@@ -63,26 +63,16 @@ hook!(socket_setsockopt, |arguments| {
         (arguments.number(1), arguments.number(2)),
         (IP, 35 | 39) | (IPV6, 20 | 27) | (IP | IPV6, 42 | 46)
     );
-    if !joins {
-        return 0;
-    }
-    confined().map_or(0, |session| forbid(session, Operation::Multicast, 0))
+    if joins { forbid_to_all(Operation::Multicast) } else { 0 }
 });
 
-// On Linux 6.1, splice and sendfile reach a socket without passing `socket_sendmsg`.
-hook!(file_permission, |arguments| {
-    const MAY_WRITE: u32 = 2;
-    const SOCKET_FILE: u16 = 0o14;
-    let file = arguments.pointer(0);
-    if arguments.number(1) & MAY_WRITE == 0
-        || file.get::<Kernel>(Field::FileInode).get::<u16>(Field::InodeMode) >> 12 != SOCKET_FILE
-    {
-        return 0;
-    }
+/// On Linux 6.1, splice and sendfile reach a socket without passing `socket_sendmsg`.
+#[inline(always)]
+pub fn may_write_file(file: Kernel) -> i32 {
     // SAFETY: the verifier checks that this is a file.
     let socket = Kernel(unsafe { helper::bpf_sock_from_file(file.as_ptr()) } as u64);
     if socket.is_null() { 0 } else { may_write(socket) }
-});
+}
 
 #[inline(always)]
 fn must_be_own(arguments: &Arguments) -> i32 {

@@ -37,6 +37,17 @@ pub fn route(session: Handle, name: u32, address: Address) -> Option<&'static mu
 /// After a commit the event's `name` is the one that the grant covers, or 0 for an address.
 #[inline(always)]
 pub fn destination(search: &mut Search, only_name: u32) -> bool {
+    admit_destination(search, only_name.into()) == 1
+}
+
+verified_once! {
+    fn admit_destination(search: Search; only_name) {
+        try_scopes(search, only_name as u32).into()
+    }
+}
+
+#[inline(always)]
+fn try_scopes(search: &mut Search, only_name: u32) -> bool {
     const ADDRESS_TRIED: u64 = 1 << 63;
     let Some(session) = maps::session(search.event.session) else { return false };
     let dialled = search.event.name;

@@ -78,7 +78,7 @@ fn dial<const V6: bool>(call: Call<V6>) -> i32 {
     1
 }
 
-#[inline(never)]
+#[inline(always)]
 fn connect(context: *mut c_void, socket: *mut c_void, search: &mut Search, tag: &mut Tag) -> i32 {
     let to = search.event.to;
     (tag.state, tag.scan, tag.has_sequence, tag.accepted) = (Tag::FRESH, Tag::SCAN_OFF, 0, 0);

@@ -120,8 +120,7 @@ pub fn mark_for_resolver(context: &SkBuffContext) {
 #[inline(always)]
 pub fn has_shared_pages(context: &SkBuffContext) -> bool {
     const ZEROCOPY_OR_SHARED_FRAG: u8 = 0b11;
-    // Reading the pointer through the helper gives the plain address of the kernel's `sk_buff`.
-    let skb: Kernel = Kernel(core::ptr::from_ref(&context.skb.skb) as u64).read();
+    let skb = Kernel(context.skb.skb as u64).untyped();
     let head: Kernel = skb.at(Field::SkbHead).read();
     let shared = head.plus(skb.at(Field::SkbEnd).read::<u32>().into());
     head.is_null() || shared.at(Field::SkbSharedFlags).read::<u8>() & ZEROCOPY_OR_SHARED_FRAG != 0

@@ -78,10 +78,17 @@ fn full_disk_admits_nothing_but_still_revokes_and_recovers() {
     for uploader in &mut uploaders {
         uploader.start_upload(sink.address);
     }
-    let waiting = node.session("");
+    let (waiting, filling) = (node.session(""), node.session(""));
     disk.fill();
 
-    // The log's last block may still have room for a few records.
+    // The log has claimed some room ahead, which receipts use up first.
+    let filler = Server::tcp(LOCAL);
+    let mut probe = filling.probe();
+    filling.grant(&format!("--net {filler} --uses 100000"));
+    wait_until("the log has no room", || {
+        probe.call(Op::Race { to: filler.address, threads: 1, tries: 1000, pause_ms: 0 }).unwrap();
+        node.json("status")["log_has_room"] == false
+    });
     let mut candidates = (0..50).map(|_| {
         let server = Server::tcp(LOCAL);
         (waiting.issue(&format!("--net {server}")), server)
@@ -116,7 +123,7 @@ fn full_disk_admits_nothing_but_still_revokes_and_recovers() {
 fn stalled_daemon_allows_only_what_it_can_record() {
     const BATCH: usize = 1000;
     let (node, busy_server, calm_server) =
-        (Node::running(), Server::tcp(LOCAL), Server::tcp(LOCAL));
+        (Node::with_config("receipt_room = \"200kB\""), Server::tcp(LOCAL), Server::tcp(LOCAL));
     let busy = node.session(&format!("--net {busy_server}"));
     let calm = node.session(&format!("--net {calm_server}"));
     let mut probe = busy.probe();

@@ -1,0 +1,138 @@
+//! What `run` gives its command without being asked, as ordinary passes.
+
+use std::{
+    ffi::OsStr,
+    fs::File,
+    io::{self, BufRead as _, BufReader, Read as _},
+    os::{
+        fd::{AsFd as _, AsRawFd as _, BorrowedFd},
+        unix::fs::{FileTypeExt as _, MetadataExt as _},
+    },
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context as _, Result};
+use bytemuck::Zeroable as _;
+use nix::{
+    fcntl::{FcntlArg, fcntl},
+    unistd::User,
+};
+use pass_common::{
+    abi::Tag,
+    action::Action,
+    path::{PathScope, Program},
+};
+use socket2::{SockRef, Type};
+use tempfile::TempDir;
+
+use crate::{config::Paths, kernel::Tags, protocol::GrantRequest, sys::process};
+
+/// The command's own temporary directory, which is removed with this value.
+pub fn temporary_directory(user: Option<&User>) -> Result<TempDir> {
+    use std::os::unix::fs::PermissionsExt as _;
+    let directory = tempfile::Builder::new()
+        .prefix("pass-agent-")
+        .permissions(std::fs::Permissions::from_mode(0o700))
+        .tempdir();
+    let directory = directory
+        .context("cannot make a temporary directory; set TMPDIR to a place that has room")?;
+    std::os::unix::fs::chown(
+        &directory,
+        user.map(|user| user.uid.as_raw()),
+        user.map(|user| user.gid.as_raw()),
+    )?;
+    Ok(directory)
+}
+
+/// The daemon adds the devices, and every program if `grants` name none.
+pub fn actions(temporary: &Path, command: &OsStr, grants: &[GrantRequest]) -> Vec<Action> {
+    let mut actions: Vec<_> = scope(temporary).map(Action::Write).into_iter().collect();
+    actions.extend(with_standard_streams(writable_file).into_iter().flatten().map(Action::Stream));
+    let named = grants.iter().filter_map(|request| match &request.grant {
+        Action::Exec(program) => {
+            Path::new(program.path.as_str()).canonicalize().ok().or(Some(PathBuf::new()))
+        }
+        _ => None,
+    });
+    let named: Vec<_> = named.collect();
+    if !named.is_empty() {
+        // A program that a flag names keeps that flag's bounds.
+        let unnamed =
+            with_interpreters(command).into_iter().filter(|program| !named.contains(program));
+        actions.extend(
+            unnamed
+                .filter_map(|program| scope(&program))
+                .map(|path| Action::Exec(Program::new(path))),
+        );
+    }
+    actions.sort();
+    actions.dedup();
+    actions
+}
+
+/// Lets the command write to standard streams that are connected sockets, as under systemd or sshd.
+pub fn lend_sockets(paths: &Paths) -> Result<()> {
+    let lend = |stream: BorrowedFd| {
+        let socket = SockRef::from(&stream);
+        // A UDP socket could send anywhere, connected or not.
+        if socket.peer_addr().is_ok_and(|peer| {
+            peer.is_unix() || socket.r#type().is_ok_and(|kind| kind == Type::STREAM)
+        }) {
+            Tags::open(&paths.pins())?.set(&stream, Tag { state: Tag::STREAM, ..Tag::zeroed() })?;
+        }
+        Ok(())
+    };
+    with_standard_streams(lend).into_iter().collect()
+}
+
+fn with_standard_streams<T>(each: impl Fn(BorrowedFd) -> T) -> [T; 3] {
+    [each(io::stdin().as_fd()), each(io::stdout().as_fd()), each(io::stderr().as_fd())]
+}
+
+/// Pipes and sockets have no name, and /dev/null is among the devices.
+fn writable_file(stream: BorrowedFd) -> Option<PathScope> {
+    let is_writable = fcntl(stream, FcntlArg::F_GETFL).ok()? & libc::O_ACCMODE != libc::O_RDONLY;
+    let link = PathBuf::from(format!("/proc/{}/fd/{}", std::process::id(), stream.as_raw_fd()));
+    let (file, name) = (link.metadata().ok()?, link.read_link().ok()?);
+    if !is_writable
+        || file.file_type().is_socket()
+        || name.is_relative()
+        || name == Path::new("/dev/null")
+    {
+        return None;
+    }
+    let has_that_name =
+        name.metadata().is_ok_and(|named| (named.dev(), named.ino()) == (file.dev(), file.ino()));
+    scope(&name).filter(|_| has_that_name).or_else(|| scope(&link))
+}
+
+/// The command, and what its `#!` lines start.
+fn with_interpreters(command: &OsStr) -> Vec<PathBuf> {
+    let (mut programs, mut wanted) = (Vec::new(), vec![command.to_owned()]);
+    while let Some(name) = wanted.pop().filter(|_| programs.len() < 8) {
+        let Some(program) =
+            process::find_program(&name).and_then(|program| program.canonicalize().ok())
+        else {
+            continue;
+        };
+        let line = File::open(&program)
+            .ok()
+            .and_then(|file| BufReader::new(file.take(256)).lines().next()?.ok());
+        let mut words = line
+            .as_deref()
+            .and_then(|line| line.strip_prefix("#!"))
+            .unwrap_or_default()
+            .split_whitespace();
+        if let Some(interpreter) = words.next() {
+            wanted.push(interpreter.into());
+            let started_by_env = words.find(|word| !word.starts_with('-') && !word.contains('='));
+            wanted.extend(started_by_env.filter(|_| interpreter.ends_with("/env")).map(Into::into));
+        }
+        programs.push(program);
+    }
+    programs
+}
+
+fn scope(path: &Path) -> Option<PathScope> {
+    path.to_str().filter(|path| !path.ends_with('*'))?.parse().ok()
+}

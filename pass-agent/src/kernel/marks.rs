@@ -1,0 +1,90 @@
+//! The marks that each session has on files. They only grow, and go when the session does.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use pass_common::{abi::*, reason::Reason};
+
+use super::{Kernel, Table};
+
+const PER_SESSION: usize = 50_000;
+/// Marks that each session can have however many the others take.
+const RESERVED: usize = MARK_SLOTS / 2 / SESSION_SLOTS;
+
+/// Marks by their keys.
+#[derive(Default)]
+pub struct Marks(HashMap<u64, Mark>);
+
+pub struct MarkTable {
+    table: Table<SessionKey, Mark>,
+    sessions: HashMap<Handle, Marks>,
+}
+
+impl Marks {
+    /// Adds to the mark on `key`, and returns the result if that changed it.
+    pub fn merge(&mut self, key: u64, more: Mark) -> Option<Mark> {
+        let mark = self.0.entry(key).or_default();
+        let before = *mark;
+        mark.flags |= more.flags;
+        mark.prefixes |= more.prefixes;
+        for tree in
+            more.within.into_iter().filter(|tree| *tree != 0 && !before.within.contains(tree))
+        {
+            mark.within.rotate_right(1);
+            mark.within[0] = tree;
+        }
+        (*mark != before).then_some(*mark)
+    }
+}
+
+impl MarkTable {
+    pub fn open(table: Table<SessionKey, Mark>) -> Self {
+        let mut sessions = HashMap::<_, Marks>::new();
+        for key in table.keys() {
+            sessions
+                .entry(key.session)
+                .or_default()
+                .0
+                .extend(table.get(key).map(|mark| (key.id, mark)));
+        }
+        Self { table, sessions }
+    }
+
+    /// Adds all of `more`, or refuses and adds none.
+    pub fn add(&mut self, kernel: &Kernel, session: Handle, more: &Marks) -> Result<()> {
+        let slot = kernel.session(session);
+        if more.0.is_empty() || slot.handle.get() != session.0 {
+            return Ok(());
+        }
+        let shared: usize =
+            self.sessions.values().map(|marks| marks.0.len().saturating_sub(RESERVED)).sum();
+        let marks = self.sessions.entry(session).or_default();
+        let new = more.0.keys().filter(|key| !marks.0.contains_key(key)).count();
+        let total = marks.0.len() + new;
+        Reason::CapacityExceeded.when(total > PER_SESSION || total > RESERVED && shared + new > MARK_SLOTS / 2, || {
+            format!("a session can grant and protect {PER_SESSION} paths, and a node {}; grant trees in place of files", MARK_SLOTS / 2)
+        })?;
+        for (id, mark) in
+            more.0.iter().filter_map(|(id, mark)| Some((*id, marks.merge(*id, *mark)?)))
+        {
+            self.table.insert(SessionKey { session, id }, mark)?;
+            slot.marked.add(id);
+            if mark.flags & (Mark::NO_READ | Mark::GUARDS_READS) != 0 {
+                slot.marked_for_reads.add(id);
+            }
+        }
+        // A file that is open for writing may have just become protected.
+        slot.open_files.as_flattened().iter().for_each(|word| word.set(0));
+        Ok(())
+    }
+
+    pub fn forget(&mut self, session: Handle) {
+        for id in self.sessions.remove(&session).unwrap_or_default().0.into_keys() {
+            self.table.remove(SessionKey { session, id });
+        }
+    }
+
+    pub fn sessions(&self) -> Vec<Handle> {
+        self.sessions.keys().copied().collect()
+    }
+}

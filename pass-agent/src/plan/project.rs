@@ -1,0 +1,102 @@
+//! Files in a granted tree that later run unconfined: editors' and agents' settings, git's hooks.
+//!
+//! The kernel itself knows `.envrc` and the inside of `.git` at any depth. This adds what takes a
+//! look at the tree.
+
+use std::{
+    collections::VecDeque,
+    ffi::OsStr,
+    fs::{self, File},
+    io::Read as _,
+    os::unix::fs::OpenOptionsExt as _,
+    path::Path,
+};
+
+use pass_common::abi::Mark;
+
+use super::marker::Marker;
+
+const SETTINGS: &str = ".vscode/tasks.json .vscode/settings.json .vscode/launch.json .vscode/mcp.json .idea .zed \
+    .devcontainer .nvim.lua .exrc .dir-locals.el .mcp.json .claude/settings.json .claude/settings.local.json \
+    .claude/hooks .claude/commands .claude/agents .cursor/mcp.json .cursor/hooks.json .codex/config.toml \
+    .gemini/settings.json .husky .githooks .pre-commit-config.yaml";
+
+/// How much of a tree is searched for projects, nearest first.
+const MAX_DIRECTORIES: usize = 1000;
+const MAX_PROJECTS: usize = 100;
+
+pub fn protect_all(marker: &mut Marker, root: &Path) {
+    root.ancestors().skip(1).for_each(|outer| protect_checkout(marker, outer));
+    let is_sign = |name: &OsStr| {
+        name == ".git" || SETTINGS.split_whitespace().any(|path| Path::new(path).starts_with(name))
+    };
+    let (mut queue, mut projects) = (VecDeque::from([root.to_owned()]), 0);
+    for _ in 0..MAX_DIRECTORIES {
+        let Some(directory) = queue.pop_front().filter(|_| projects < MAX_PROJECTS) else { return };
+        let mut is_project = directory == root;
+        for entry in fs::read_dir(&directory).into_iter().flatten().flatten() {
+            let name = entry.file_name();
+            is_project |= name.as_encoded_bytes().starts_with(b".") && is_sign(&name);
+            let holds_no_project =
+                matches!(name.to_str(), Some(".git" | "node_modules" | "target" | "proc" | "sys"));
+            if queue.len() < MAX_DIRECTORIES
+                && !holds_no_project
+                && entry.file_type().is_ok_and(|kind| kind.is_dir())
+            {
+                queue.push_back(entry.path());
+            }
+        }
+        if is_project {
+            protect_settings(marker, &directory);
+            protect_checkout(marker, &directory);
+            projects += 1;
+        }
+    }
+}
+
+pub fn protect_settings(marker: &mut Marker, directory: &Path) {
+    for relative in SETTINGS.split_whitespace().chain([".envrc"]) {
+        marker.protect_below(directory, relative, Mark::NO_WRITE);
+    }
+}
+
+/// Follows a checkout's pointers, to wherever its hooks and configuration really are.
+fn protect_checkout(marker: &mut Marker, checkout: &Path) {
+    let link = checkout.join(".git");
+    if !link.exists() {
+        return;
+    }
+    marker.pin(checkout);
+    let own =
+        read(&link).strip_prefix("gitdir:").map_or(link, |target| checkout.join(target.trim()));
+    let common = own.join(read(&own.join("commondir")).trim());
+    for path in [
+        own.join("commondir"),
+        own.join("config.worktree"),
+        common.join("hooks"),
+        common.join("config"),
+    ] {
+        marker.protect(&path, Mark::NO_WRITE);
+    }
+    for (key, value) in read(&common.join("config")).lines().filter_map(|line| line.split_once('='))
+    {
+        let value = value.trim().trim_matches('"');
+        match &*key.trim().to_ascii_lowercase() {
+            "hookspath" if !matches!(value, "" | "." | "/dev/null") => {
+                marker.protect(&checkout.join(value), Mark::NO_WRITE)
+            }
+            "path" if !value.is_empty() => marker.protect(&common.join(value), Mark::NO_WRITE),
+            _ => {}
+        }
+    }
+}
+
+/// An earlier session may have left anything here, such as a pipe.
+fn read(path: &Path) -> String {
+    let mut bytes = Vec::new();
+    if path.is_file() {
+        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+        let _ = file.and_then(|file| file.take(1 << 20).read_to_end(&mut bytes));
+    }
+    String::from_utf8_lossy(&bytes).into()
+}

@@ -1,0 +1,92 @@
+//! What every session is kept from by default. `docs/files.md` explains the lists.
+
+use std::{
+    collections::BTreeSet,
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Result, ensure};
+use pass_common::abi::Mark;
+
+use super::{marker::Marker, project};
+use crate::{config::Paths, protocol::OpenSession};
+
+/// Credential stores and browser profiles.
+const SECRET_IN_HOME: &str = ".ssh .gnupg .aws .azure .kube .oci .docker/config.json .netrc .npmrc .pypirc .pgpass .my.cnf \
+    .git-credentials .vault-token .password-store .s3cfg .boto .pki .gem/credentials .cargo/credentials \
+    .cargo/credentials.toml .m2/settings.xml .gradle/gradle.properties .terraform.d/credentials.tfrc.json \
+    .config/gh .config/glab-cli .config/gcloud .config/git/credentials .config/op .config/rclone .config/sops \
+    .config/containers/auth.json .local/share/keyrings .local/share/kwalletd .cache/huggingface/token \
+    .claude/.credentials.json .codex/auth.json .bash_history .zsh_history \
+    .mozilla .thunderbird .config/mozilla .config/google-chrome .config/chromium .config/BraveSoftware .config/microsoft-edge \
+    .config/vivaldi .config/opera snap/firefox snap/chromium .var/app";
+
+/// What a shell, a desktop, an editor or an agent later runs, unconfined.
+const RUN_FROM_HOME: &str = ".bashrc .bash_profile .bash_login .bash_logout .bash_aliases .profile .zshrc .zshenv .zprofile \
+    .zlogin .zlogout .cshrc .tcshrc .kshrc .xinitrc .xprofile .xsession .xsessionrc .pam_environment \
+    .gitconfig .tmux.conf .vimrc .vim .emacs .emacs.d .gdbinit .cargo/env .cargo/config.toml .cargo/config \
+    .config/fish .config/git .config/nvim .config/direnv .config/autostart .config/systemd .config/environment.d \
+    .config/Code/User .config/Cursor/User .local/share/systemd .local/share/applications .claude.json";
+
+const SECRET_ON_NODE: &str = "shadow shadow- gshadow gshadow- ssl/private krb5.keytab \
+    ssh/ssh_host_rsa_key ssh/ssh_host_ecdsa_key ssh/ssh_host_ed25519_key";
+
+const RUN_ON_NODE: &str = "profile profile.d bash.bashrc zsh environment ld.so.preload gitconfig sudoers sudoers.d pam.d \
+    crontab cron.d cron.hourly cron.daily cron.weekly cron.monthly systemd";
+
+/// The directories that no pass opens.
+pub fn of_daemon(paths: &Paths) -> [PathBuf; 4] {
+    [paths.state.clone(), paths.run.clone(), paths.pins(), paths.config.with_file_name("")]
+}
+
+pub fn protect_defaults(marker: &mut Marker, paths: &Paths, request: &OpenSession) -> Result<()> {
+    for own in of_daemon(paths) {
+        marker.protect(&own, Mark::NO_READ | Mark::FOR_GOOD);
+    }
+    if let Ok(binary) = std::env::current_exe() {
+        marker.protect(&binary, Mark::NO_WRITE);
+    }
+    protect_each(marker, Path::new("/etc"), SECRET_ON_NODE, RUN_ON_NODE);
+    for home in homes(request) {
+        protect_each(marker, &home, SECRET_IN_HOME, RUN_FROM_HOME);
+        project::protect_settings(marker, &home);
+    }
+    for (list, flags) in
+        [(&request.deny_read, Mark::NO_READ), (&request.deny_write, Mark::NO_WRITE)]
+    {
+        for path in list {
+            ensure!(
+                path.prefix().is_none(),
+                "{path} is a prefix; --deny-read and --deny-write take a file or a directory"
+            );
+            marker.protect(Path::new(path.as_str()), flags);
+        }
+    }
+    if let Ok(directory) = marker.kernel.identify(Path::new("/dev/shm")) {
+        marker.flag(directory.key, Mark::SHARED_MEMORY);
+    }
+    Ok(())
+}
+
+fn protect_each(marker: &mut Marker, base: &Path, secret: &str, run_later: &str) {
+    for (list, flags) in [(secret, Mark::NO_READ), (run_later, Mark::NO_WRITE)] {
+        list.split_whitespace().for_each(|relative| marker.protect_below(base, relative, flags));
+    }
+}
+
+/// File permissions keep a user out of other homes. They do not keep root out.
+fn homes(request: &OpenSession) -> BTreeSet<PathBuf> {
+    let others = request
+        .any_user
+        .then(|| fs::read_dir("/home").ok())
+        .flatten()
+        .into_iter()
+        .flatten()
+        .flatten();
+    let all = others
+        .map(|entry| entry.path())
+        .chain(request.any_user.then(|| "/root".into()))
+        .chain(request.homes.iter().cloned());
+    all.filter_map(|home| home.canonicalize().ok()).filter(|home| home.is_dir()).collect()
+}
