@@ -231,6 +231,9 @@ pub struct Receipt {
     /// The grant that paid one use for this commit.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub grant: Option<Handle>,
+    /// Whether that grant is a base pass.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub base: bool,
     /// A grant that got back the use which it had paid for the same connection.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub released: Option<Handle>,
@@ -267,6 +270,7 @@ impl Receipt {
             address: None,
             bound_by: None,
             grant: None,
+            base: false,
             released: None,
             ring_position: None,
         }

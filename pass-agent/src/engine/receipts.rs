@@ -153,7 +153,7 @@ impl Engine {
             let pass = grant.pass_with(nonce);
             (receipt.pass_id, receipt.nonce) =
                 (Some(pass.pass_id.clone()), Some(pass.nonce.clone()));
-            receipt.action_hash = Some(grant.lease.action_hash);
+            (receipt.action_hash, receipt.base) = (Some(grant.lease.action_hash), grant.lease.base);
         }
     }
 }

@@ -129,8 +129,11 @@ impl Receipts {
         Self(self.0.iter().filter(matches).cloned().collect())
     }
 
+    /// Commits under the passes that the test asked for.
     pub fn committed(&self) -> Self {
-        self.with("commit_result", "committed")
+        let Self(mut receipts) = self.with("commit_result", "committed");
+        receipts.retain(|receipt| receipt["base"] != true);
+        Self(receipts)
     }
 
     pub fn denied(&self) -> Self {

@@ -269,6 +269,10 @@ impl Trail {
         let Level { key, name, len } = self.levels[sys::opaque(self.depth) as usize % MAX_DEPTH];
         let (parent, mut name_hash) = (self.key, 0);
         if is_root {
+            if self.depth == 0 && len > 1 {
+                // A memfd is its own root, and has a name.
+                take_name(self, name.0, len);
+            }
             (self.entry, self.short_name) = (control.mix(0, self.device), 0);
         } else {
             self.append(b'/');
