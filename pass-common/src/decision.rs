@@ -265,10 +265,11 @@ fn commit(
         grant
     } else {
         let Capacity { max_passes, max_passes_per_session, .. } = *capacity;
-        CapacityExceeded.when(session.grants.len() >= max_passes_per_session, || {
+        let is_counted = role != Role::Base;
+        CapacityExceeded.when(is_counted && session.grants.len() - session.base_grants >= max_passes_per_session, || {
             format!("the session holds {max_passes_per_session} live passes (max_passes_per_session); revoke some or let them expire")
         })?;
-        let slot = capacity.free_slot.filter(|_| state.grants.len() < max_passes).ok_or_else(|| {
+        let slot = capacity.free_slot.filter(|_| !is_counted || state.grants.len() - state.base_grants < max_passes).ok_or_else(|| {
             CapacityExceeded.because(format_args!("the node holds {max_passes} live passes (max_passes); revoke some or let them expire"))
         })?;
         Handle::new(state.serial + 1, slot)

@@ -26,6 +26,8 @@ pub struct State {
     pub ring_positions: [u64; 2],
     pub sessions: BTreeMap<Handle, Session>,
     pub grants: BTreeMap<Handle, Grant>,
+    /// How many of them are base passes, which count against no limit.
+    pub base_grants: usize,
     pub nonces: Nonces,
     pub revoked_passes: BTreeSet<String>,
     pub revoked_fingerprints: BTreeSet<Digest>,
@@ -44,6 +46,7 @@ pub struct Session {
     /// When all of its passes were last revoked.
     pub revoked_at: Option<Timestamp>,
     pub grants: BTreeSet<Handle>,
+    pub base_grants: usize,
     /// The first [`Session::DENIALS`] distinct denials, in order.
     pub denials: Vec<Denial>,
     /// How many more there were.
@@ -142,6 +145,7 @@ impl State {
             self.instance.clone_from(&start.instance);
             self.sessions.clear();
             self.grants.clear();
+            self.base_grants = 0;
             self.ring_positions = [0; 2];
             self.nonces.restart_clock(start.horizon_boot_ns);
         }
@@ -159,6 +163,7 @@ impl State {
                     revoked_epochs: BTreeSet::new(),
                     revoked_at: None,
                     grants: BTreeSet::new(),
+                    base_grants: 0,
                     denials: Vec::new(),
                     other_denials: 0,
                 };
@@ -174,7 +179,8 @@ impl State {
                 for grant in
                     self.sessions.remove(handle).into_iter().flat_map(|session| session.grants)
                 {
-                    self.grants.remove(&grant);
+                    self.base_grants -=
+                        self.grants.remove(&grant).map_or(0, |grant| grant.lease.base.into());
                 }
             }
         }
@@ -193,6 +199,8 @@ impl State {
         let Some(session) = self.sessions.get_mut(&lease.session) else { return };
         self.serial = handle.serial();
         session.grants.insert(*handle);
+        session.base_grants += usize::from(lease.base);
+        self.base_grants += usize::from(lease.base);
         if let Some(key) = lease.shared {
             *self.shared_budgets.entry(key).or_default() += lease.uses;
         }
@@ -230,8 +238,10 @@ impl State {
 
     fn settle(&mut self, settlement: &Settlement) {
         let Some(Grant { lease, .. }) = self.grants.remove(&settlement.grant) else { return };
+        self.base_grants -= usize::from(lease.base);
         if let Some(session) = self.sessions.get_mut(&lease.session) {
             session.grants.remove(&settlement.grant);
+            session.base_grants -= usize::from(lease.base);
         }
         if let Some(drawn) = lease.shared.and_then(|key| self.shared_budgets.get_mut(&key)) {
             *drawn -= lease.uses.saturating_sub(settlement.uses_spent);

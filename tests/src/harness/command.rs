@@ -6,7 +6,6 @@ use std::process::{Command, ExitStatus};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use serde_json::Value;
 
-
 /// What a finished command said.
 #[derive(Debug)]
 pub struct Reply {
@@ -25,10 +24,16 @@ pub trait Run {
 impl Run for Command {
     fn reply(&mut self) -> Reply {
         // A background process left behind would hold pipes open, and a file would need a pass.
-        let [stdout, stderr] = [c"stdout", c"stderr"].map(|name| File::from(memfd_create(name, MFdFlags::MFD_CLOEXEC).unwrap()));
+        let [stdout, stderr] = [c"stdout", c"stderr"]
+            .map(|name| File::from(memfd_create(name, MFdFlags::MFD_CLOEXEC).unwrap()));
         self.stdout(stdout.try_clone().unwrap()).stderr(stderr.try_clone().unwrap());
         let status = self.status().unwrap_or_else(|error| panic!("cannot start {self:?}: {error}"));
-        let read = |file: File| String::from_utf8_lossy(&fs::read(format!("/proc/self/fd/{}", file.as_raw_fd())).unwrap()).into_owned();
+        let read = |file: File| {
+            String::from_utf8_lossy(
+                &fs::read(format!("/proc/self/fd/{}", file.as_raw_fd())).unwrap(),
+            )
+            .into_owned()
+        };
         let command = format!("{self:?}");
         Reply { command, code: code_of(status), stdout: read(stdout), stderr: read(stderr) }
     }

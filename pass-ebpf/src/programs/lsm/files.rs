@@ -268,7 +268,7 @@ fn ioctl(arguments: &Arguments) -> i32 {
         processes::may_set_owner(command, u32::MAX)
     } else {
         // Flags, clones, verity, encryption: all work on a file that is open only for reading.
-        let Some(session) = confined() else { return 0 };
+        let Some(session) = confined().filter(|_| !is_layer(file)) else { return 0 };
         Access::new(session, Operation::Change, Intent::Spend).judge(Place::of_file(file))
     }
 }

@@ -1,6 +1,6 @@
 //! What a pass for a file, a tree or a name prefix covers.
 
-use pass_tests::{Node, Test, test};
+use pass_tests::{Node, Test, test, wait_until};
 
 use super::rig::{Actor, Dir, Mount, assert_recorded};
 
@@ -85,6 +85,9 @@ fn tree_pass_crosses_mount_points() {
     let session = Node::shared().session(&format!("--write {top}/tree"));
     let _late = Mount::new("-t tmpfs tmpfs", top.sub("tree/late"));
     let mut actor = Actor::inside(&session).at(&top);
+    wait_until("the daemon has seen the late mount", || {
+        actor.tries("create tree/late/first").is_ok()
+    });
     for mount in ["tree/early", "tree/late"] {
         for verb in ["create", "append", "chmod"] {
             actor.does(format!("{verb} {mount}/file"));

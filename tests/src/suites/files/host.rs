@@ -209,7 +209,9 @@ fn keyrings_are_out_of_reach() {
     let key = owner.does(format!("key-new {}", guest::unique("key")));
     let (length, update) = (format!("key-length {key}"), format!("key-update {key}"));
     assert_eq!(owner.does(&length), 1);
-    assert_refused(&[&length, &update, "key-new inside"]);
+    assert_refused(&[&update, "key-new inside"]);
+    // The kernel reports a key that may not be read as one that is not there.
+    confined_roots().into_iter().for_each(|mut actor| drop(actor.tries(&length).unwrap_err()));
     assert_eq!(owner.does(&length), 1);
     owner.does(&update);
     assert_eq!(owner.does(&length), 2);

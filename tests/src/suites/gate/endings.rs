@@ -191,7 +191,10 @@ fn closed_session_stays_denied() {
     survivor.exit().ok();
     node.kill();
     node.start();
-    assert_eq!(session.probe().connect(server.address), DENIED);
+    // No program starts there any more, so the newcomer is moved in.
+    let mut newcomer = Probe::unconfined();
+    std::fs::write(format!("{}/cgroup.procs", session.cgroup), newcomer.pid().to_string()).unwrap();
+    assert_eq!(newcomer.connect(server.address), DENIED);
     assert_eq!(server.arrivals(), 1);
 }
 

@@ -24,7 +24,8 @@ fn receipts_name_the_pass_the_process_and_the_target() {
     probe.tcp(server.address, "private payload").unwrap();
     assert_eq!(probe.tcp(server.address, "spent"), DENIED);
 
-    let (receipts, id) = (session.receipts(), session.describe()["id"].take());
+    let (receipts, id) =
+        (session.receipts().with("operation", "connect"), session.describe()["id"].take());
     let [allowed, denied] = receipts.0.as_slice() else { panic!("not two: {receipts:#?}") };
     for (receipt, result, reason) in
         [(allowed, "committed", "AUTHORIZED"), (denied, "denied", "NO_PASS")]
@@ -56,7 +57,10 @@ fn verify_catches_edits_removals_reordering_and_cuts() {
     let segment = segments(&node.path("lib/log")).pop().unwrap();
     let text = fs::read_to_string(node.path(&format!("lib/log/{segment}"))).unwrap();
     let lines: Vec<String> = text.split_inclusive('\n').map(String::from).collect();
-    let at = lines.iter().position(|line| line.contains(r#""committed""#)).unwrap();
+    let at = lines
+        .iter()
+        .position(|line| line.contains(r#""committed""#) && line.contains(LOCAL))
+        .unwrap();
 
     let verify_after = |change: &dyn Fn(&mut Vec<String>)| {
         let (copy, mut lines) = (copy_log(&node), lines.clone());

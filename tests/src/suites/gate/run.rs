@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::path::Path;
+use std::process::Stdio;
 
 use pass_tests::{DENIED, Node, Op, Run, Server, Test, guest, test, wait_until};
 
@@ -128,17 +129,19 @@ fn data_written_just_before_exit_arrives_whole() {
 
 /// Promise 1.
 fn process_left_behind_stays_alive_and_denied() {
-    let (server, go, output) = (Server::http(LOCAL), guest::scratch("go"), guest::file(""));
-    let later = format!("until [ -e {go} ]; do sleep 0.1; done; curl -s {server}/later; echo $?");
+    let (server, go) = (Server::http(LOCAL), guest::scratch("go"));
+    // The shell's own means, since no program starts after the session either.
+    let dial = format!("echo 'GET /later HTTP/1.0' > /dev/tcp/{LOCAL}/{}", server.address.port());
+    let later = format!("until [ -e {go} ]; do :; done; {dial}; echo $?; /bin/true; echo $?");
     let script = format!("curl -s {server}/during; ({later}) &");
-    let mut command = Node::shared().command(&format!("run --net {server} -- sh -c"));
-    let status = command.arg(script).stdout(File::create(&output).unwrap()).status().unwrap();
-    assert!(status.success());
+    let mut command = Node::shared().command(&format!("run --net {server} -- bash -c"));
+    let mut run = command.arg(script).stdout(Stdio::piped()).spawn().unwrap();
+    let output = run.stdout.take().unwrap();
+    assert!(run.wait().unwrap().success());
 
     fs::write(go, "").unwrap();
-    let printed = || fs::read_to_string(&output).unwrap();
-    wait_until("the second curl ends", || printed().lines().count() > 1);
-    assert_eq!(printed(), "hello\n7\n", "curl exits with 7 when it cannot connect");
+    assert_eq!(std::io::read_to_string(output).unwrap(), "hello\n1\n126\n");
+    assert_eq!(server.arrivals(), 1);
     assert_eq!(server.requests(), ["GET /during"]);
 }
 
