@@ -8,12 +8,12 @@ use std::{
 
 use anyhow::{Context as _, Result, ensure};
 use ipnet::Ipv4Net;
-use jiff::{Span, SpanRelativeTo, Timestamp};
 use pass_common::{
     abi::{GRANT_SLOTS, Ring, SESSION_SLOTS},
-    canonical::{Digest, MAX_INTEGER},
+    canonical::Digest,
+    spelling::{List, Period, Size, Time},
 };
-use serde::{Deserialize, Deserializer, de::Error as _};
+use serde::Deserialize;
 
 /// Everything that the daemon leaves on a node.
 #[derive(Clone)]
@@ -80,14 +80,11 @@ impl Paths {
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
-    #[serde(deserialize_with = "duration")]
-    pub renewal: Duration,
-    #[serde(deserialize_with = "duration")]
-    pub max_lifetime: Duration,
-    #[serde(deserialize_with = "size")]
-    pub segment_size: u64,
-    #[serde(deserialize_with = "size")]
-    pub receipt_room: u64,
+    pub renewal: Period,
+    pub max_lifetime: Period,
+    pub review_ttl: Period,
+    pub segment_size: Size,
+    pub receipt_room: Size,
     pub max_sessions: usize,
     pub max_passes: usize,
     pub max_passes_per_session: usize,
@@ -97,6 +94,24 @@ pub struct Config {
     pub hosts: PathBuf,
     #[serde(rename = "issuer")]
     pub issuers: Vec<IssuerEntry>,
+    #[serde(rename = "webhook")]
+    pub webhooks: Vec<Webhook>,
+    pub approved_adapters: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Webhook {
+    pub url: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Purpose {
+    Passes,
+    Credentials,
+    Approvals,
+    Verdicts,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -105,21 +120,22 @@ pub struct IssuerEntry {
     pub key: PathBuf,
     pub key_id: Option<String>,
     pub id: Option<String>,
-    #[serde(default, deserialize_with = "time")]
-    pub not_before: Option<Timestamp>,
-    #[serde(default, deserialize_with = "time")]
-    pub not_after: Option<Timestamp>,
+    pub not_before: Option<Time>,
+    pub not_after: Option<Time>,
     #[serde(default)]
     pub unbound: bool,
+    /// Passes alone, if it is absent.
+    pub trust: Option<List<Purpose>>,
 }
 
 impl Default for Config {
     fn default() -> Self {
         Self {
-            renewal: Duration::from_mins(5),
-            max_lifetime: Duration::from_hours(1),
-            segment_size: 64_000_000,
-            receipt_room: 12_000_000,
+            renewal: Period(Duration::from_mins(5)),
+            max_lifetime: Period(Duration::from_hours(1)),
+            review_ttl: Period(Duration::from_hours(1)),
+            segment_size: Size(64_000_000),
+            receipt_room: Size(12_000_000),
             max_sessions: 1000,
             max_passes: 100_000,
             max_passes_per_session: 20_000,
@@ -128,6 +144,8 @@ impl Default for Config {
             resolv_conf: "/etc/resolv.conf".into(),
             hosts: "/etc/hosts".into(),
             issuers: Vec::new(),
+            webhooks: Vec::new(),
+            approved_adapters: Vec::new(),
         }
     }
 }
@@ -157,72 +175,27 @@ impl Config {
         );
         ensure!(config.max_passes <= GRANT_SLOTS, "max_passes can be {GRANT_SLOTS} at most");
         ensure!(
-            (64_000..=Ring::Receipts.session_limit() as u64).contains(&config.receipt_room),
+            (64_000..=Ring::Receipts.session_limit() as u64).contains(&config.receipt_room.0),
             "receipt_room must be from \"64kB\" to \"12MiB\""
         );
-        ensure!(config.renewal >= Duration::from_secs(1), "renewal must be at least \"1s\"");
+        ensure!(config.renewal.0 >= Duration::from_secs(1), "renewal must be at least \"1s\"");
         ensure!(
             config.stand_in_count() > config.max_names_per_session as u64,
             "stand_in_v4 holds {} addresses, too few for max_names_per_session; widen the one or lower the other",
             config.stand_in_count()
         );
+        for Webhook { url } in &config.webhooks {
+            let is_web = url
+                .parse::<hyper::Uri>()
+                .is_ok_and(|url| matches!(url.scheme_str(), Some("http" | "https")));
+            ensure!(is_web, "a webhook's url looks like https://hooks.example.com/review");
+        }
         Ok(config)
     }
 
     pub fn stand_in_count(&self) -> u64 {
         1 << (32 - self.stand_in_v4.prefix_len())
     }
-}
-
-/// Reads `30s`, `5 min`, `1h30m`, `2 days` and ISO 8601's `PT30S`.
-pub fn parse_duration(text: &str) -> Result<Duration, String> {
-    let span = text.trim().to_lowercase().parse::<Span>().ok();
-    let duration = span.and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()).ok());
-    (duration.and_then(|duration| Duration::try_from(duration).ok()))
-        .filter(|duration| {
-            (Duration::from_millis(1)..=Duration::from_hours(24 * 3650)).contains(duration)
-        })
-        .ok_or_else(|| {
-            format!("{text:?} is not a duration; write one with its unit, such as 30s, 5m or 2h")
-        })
-}
-
-/// Reads `1500`, `10MB` (10^6 bytes each) and `1.5 GiB`.
-pub fn parse_size(text: &str) -> Result<u64, String> {
-    let size = text.trim().parse::<bytesize::ByteSize>().map(|size| size.as_u64());
-    (size.ok().filter(|size| (1..=MAX_INTEGER).contains(size)))
-        .ok_or_else(|| format!("{text:?} is not a size; write one such as 1500, 10MB or 1GiB"))
-}
-
-/// Reads RFC 3339, with a `T` or a space.
-pub fn parse_time(text: &str) -> Result<Timestamp, String> {
-    let advice = "write one with its zone, such as 2027-01-31T12:00:00Z";
-    text.trim().parse().map_err(|_| format!("{text:?} is not a time; {advice}"))
-}
-
-/// Gives the text of a TOML value, quoted or not, to the parser that the flags use.
-fn spelled<'de, D: Deserializer<'de>, T>(
-    reader: D,
-    parse: fn(&str) -> Result<T, String>,
-) -> Result<T, D::Error> {
-    match toml::Value::deserialize(reader)? {
-        toml::Value::String(text) => parse(&text),
-        toml::Value::Datetime(time) => parse(&time.to_string()),
-        other => parse(&other.to_string()),
-    }
-    .map_err(D::Error::custom)
-}
-
-fn duration<'de, D: Deserializer<'de>>(reader: D) -> Result<Duration, D::Error> {
-    spelled(reader, parse_duration)
-}
-
-fn size<'de, D: Deserializer<'de>>(reader: D) -> Result<u64, D::Error> {
-    spelled(reader, parse_size)
-}
-
-fn time<'de, D: Deserializer<'de>>(reader: D) -> Result<Option<Timestamp>, D::Error> {
-    spelled(reader, parse_time).map(Some)
 }
 
 #[cfg(test)]
@@ -248,18 +221,5 @@ mod tests {
             let error = format!("{:#}", Config::parse(text).unwrap_err());
             assert!(error.contains(cause), "{text}: {error}");
         }
-    }
-
-    #[test]
-    fn sizes_and_durations_take_the_usual_spellings() {
-        assert_eq!(
-            ["1MB", "1 mb", "1000kB", "1000000"].map(parse_size),
-            [const { Ok(1_000_000) }; 4]
-        );
-        assert_eq!(
-            ["90s", "1m30s", "1.5 min", "PT90S"].map(parse_duration),
-            [const { Ok(Duration::from_secs(90)) }; 4]
-        );
-        assert!(["0s", "-1s", "soon"].into_iter().all(|text| parse_duration(text).is_err()));
     }
 }

@@ -17,11 +17,11 @@ use ed25519_dalek::{
 };
 use pass_common::{
     pass::key_id,
-    verifier::{Issuer, Verifier},
+    verifier::{Issuer, Trust, Verifier},
 };
 
 use crate::{
-    config::{Config, Paths},
+    config::{Config, Paths, Purpose},
     sys,
 };
 
@@ -65,16 +65,41 @@ pub fn ensure_node(paths: &Paths) -> Result<SigningKey> {
 
 /// Trusts the node's own key and the configured issuers.
 pub fn verifier(config: &Config, node: VerifyingKey) -> Result<Verifier> {
-    let mut issuers =
-        vec![Issuer { key_id: Some(key_id(&node)), id: Some(key_id(&node)), ..Issuer::new(node) }];
+    let (own_id, trust) = (
+        Some(key_id(&node)),
+        Trust { passes: true, credentials: true, approvals: true, verdicts: false },
+    );
+    let mut issuers = vec![Issuer {
+        key_id: own_id.clone(),
+        id: own_id,
+        trust,
+        is_node: true,
+        ..Issuer::new(node)
+    }];
     for entry in config.issuers.iter().cloned() {
         let key = read_public(&entry.key)?;
-        let key_id = Some(entry.key_id.unwrap_or_else(|| key_id(&key)));
-        let (id, not_before, not_after, unbound) =
-            (entry.id, entry.not_before, entry.not_after, entry.unbound);
-        issuers.push(Issuer { key, key_id, id, not_before, not_after, unbound });
+        let has = |purpose| {
+            entry
+                .trust
+                .as_ref()
+                .map_or(purpose == Purpose::Passes, |trust| trust.contains(&purpose))
+        };
+        issuers.push(Issuer {
+            trust: Trust {
+                passes: has(Purpose::Passes),
+                credentials: has(Purpose::Credentials),
+                approvals: has(Purpose::Approvals),
+                verdicts: has(Purpose::Verdicts),
+            },
+            key_id: Some(entry.key_id.unwrap_or_else(|| key_id(&key))),
+            id: entry.id,
+            not_before: entry.not_before.map(|time| time.0),
+            not_after: entry.not_after.map(|time| time.0),
+            unbound: entry.unbound,
+            ..Issuer::new(key)
+        });
     }
-    Ok(Verifier { issuers, max_lifetime: config.max_lifetime.try_into()? })
+    Ok(Verifier { issuers, max_lifetime: config.max_lifetime.0.try_into()? })
 }
 
 fn read_pem(path: &Path) -> Result<String> {

@@ -1,34 +1,61 @@
 //! The requests and replies of the API under `/v1`.
 
-use std::path::PathBuf;
+use std::{collections::BTreeMap, path::PathBuf};
 
 use jiff::Timestamp;
 use pass_common::{
     action::Action,
-    pass::Binding,
-    path::PathScope,
+    canonical::Digest,
+    mandate::Mandate,
+    pass::{Binding, SignedPass},
     reason::{Lane, Reason, Refusal},
-    record::{Mode, Text},
+    record::{Mode, Protected, Text, Update},
+    review::{self, Item, Ruling},
     state::Denial,
+    statement::{Content, Credential, Statement},
 };
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 
 pub const STATUS: &str = "/v1/status";
 pub const SESSIONS: &str = "/v1/sessions";
-pub const SHOW_SESSION: &str = "/v1/sessions/show";
+pub const UPDATE_SESSION: &str = "/v1/sessions/update";
 pub const CLOSE_SESSION: &str = "/v1/sessions/close";
 pub const ISSUE: &str = "/v1/passes/issue";
-pub const PRESENT: &str = "/v1/passes/present";
 pub const REVOKE: &str = "/v1/revocations";
+pub const RESUME: &str = "/v1/resumptions";
+pub const CREDENTIALS: &str = "/v1/credentials";
+pub const PRICES: &str = "/v1/prices";
+pub const REVIEWS: &str = "/v1/reviews";
+pub const RULINGS: &str = "/v1/rulings";
+pub const OWN_RULINGS: &str = "/v1/rulings/root";
 pub const SYNC: &str = "/v1/log/sync";
+
+/// Where a session finds the rest.
+pub const INTERNAL_HOST: &str = "pass.internal";
+pub const ASK: &str = "/v1/ask";
+pub const CHECK: &str = "/v1/check";
+pub const PRESENT: &str = "/v1/passes/present";
+pub const COMMIT: &str = "/v1/commit";
+pub const OUTCOME: &str = "/v1/outcomes";
+pub const OWN_SESSION: &str = "/v1/session";
+pub const OWN_REVIEW: &str = "/v1/review";
+pub const DENIALS: &str = "/v1/denials";
 
 /// One action, with the bounds that its pass gets.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct GrantRequest {
     pub grant: Action,
     pub uses: Option<u64>,
     pub bytes: Option<u64>,
     pub ttl_ms: Option<u64>,
+}
+
+impl GrantRequest {
+    pub fn new(grant: Action) -> Self {
+        Self { grant, uses: None, bytes: None, ttl_ms: None }
+    }
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -44,18 +71,73 @@ pub struct OpenSession {
     pub grants: Vec<GrantRequest>,
     /// Base passes besides those that every session has.
     pub base: Vec<Action>,
-    pub deny_read: Vec<PathScope>,
-    pub deny_write: Vec<PathScope>,
-    /// Home directories to protect.
-    pub homes: Vec<PathBuf>,
-    /// The session's processes may be any user's, so all homes are protected.
-    pub any_user: bool,
+    pub mandate: Option<Mandate>,
+    pub protected: Protected,
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct NameSession {
+pub struct UpdateSession {
     pub session: String,
+    pub mandate: Option<Mandate>,
+    #[serde(default)]
+    pub update: Update,
+}
+
+/// Each is JSON, or a string that holds it. A pass may also be its base64url form.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CommitRequest {
+    pub pass: Box<RawValue>,
+    pub action: Box<RawValue>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct OutcomeReport {
+    pub receipt_sequence: u64,
+    pub status: String,
+    pub result_sha256: Option<Digest>,
+}
+
+/// What an approver signs to see the open reviews.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ListReviews {
+    pub time: Timestamp,
+}
+
+impl Content for ListReviews {
+    const KIND: &str = "review-list";
+}
+
+pub enum Ruled {
+    Signed(Statement),
+    /// The node signs it.
+    ByRoot(Ruling),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ReviewView {
+    pub item: Item,
+    pub session_name: String,
+    pub status: review::Status,
+    pub approvals: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct RulingResult {
+    pub review: ReviewView,
+    /// What became of the action, if this ruling completed its approval.
+    pub minted: Option<Verdict>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct CredentialView {
+    #[serde(flatten)]
+    pub credential: Credential,
+    pub key_id: String,
+    pub status: String,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -85,8 +167,14 @@ pub struct SessionView {
     pub cgroup: PathBuf,
     pub mode: Mode,
     pub open: bool,
+    /// The id of its mandate, if it has one besides its flags.
+    pub mandate: Option<String>,
+    pub home: Option<PathBuf>,
     #[serde(flatten)]
     pub binding: Binding,
+    pub predicates: BTreeMap<String, serde_json::Value>,
+    /// What took its grants off the fast lane.
+    pub drift: Option<Reason>,
     pub grants: Vec<GrantView>,
     pub base: Vec<GrantView>,
 }
@@ -103,16 +191,15 @@ pub struct GrantView {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Closed {
+pub struct Denials {
     pub id: Text,
     pub denials: Vec<Denial>,
     pub other_denials: u64,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct RevokedGrants {
-    /// How many live grants ended.
-    pub grants: usize,
+pub struct Count {
+    pub count: usize,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -121,6 +208,14 @@ pub struct Verdict {
     pub reason: Reason,
     pub pass_id: Option<String>,
     pub detail: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub review_id: Option<String>,
+    /// The pass that `ask` minted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pass: Option<SignedPass>,
+    /// The receipt that `commit` wrote.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub receipt_sequence: Option<u64>,
 }
 
 impl Verdict {
@@ -128,7 +223,15 @@ impl Verdict {
         let (reason, detail) = result
             .err()
             .map_or((Reason::Authorized, None), |refusal| (refusal.reason, Some(refusal.detail)));
-        Self { lane: reason.lane(), reason, pass_id, detail }
+        Self {
+            lane: reason.lane(),
+            reason,
+            pass_id,
+            detail,
+            review_id: None,
+            pass: None,
+            receipt_sequence: None,
+        }
     }
 }
 
@@ -145,6 +248,14 @@ pub struct Status {
     pub log_has_room: bool,
     pub malformed_dns: u64,
     pub malformed_hellos: u64,
+    pub open_reviews: usize,
+    /// Of the actions that were not blocked, the share that took the fast lane.
+    pub fast_path_coverage: Option<f64>,
+    /// Of the commits, the share that waited for no approval.
+    pub zero_wait_ratio: Option<f64>,
+    /// Of the commits and denials, the share that has a receipt.
+    pub receipt_emission: Option<f64>,
+    pub slow_lane_reasons: BTreeMap<Reason, u64>,
 }
 
 /// The body of every reply that is not a success.

@@ -34,6 +34,11 @@ pub fn for_shell(text: &str) -> Option<Cow<'_, str>> {
     shlex::try_quote(text).ok().filter(|_| !text.chars().any(|c| is_hidden(c) || c == '\\'))
 }
 
+/// The word that JSON has for a value.
+pub fn word(value: &impl serde::Serialize) -> String {
+    serde_json::to_string(value).unwrap_or_default().trim_matches('"').into()
+}
+
 fn is_hidden(c: char) -> bool {
     c.is_control()
         || matches!(c, '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{206f}' | '\u{feff}')

@@ -1,6 +1,6 @@
 //! What a pass can be for, as a flag spells it and as canonical JSON.
 
-use std::{fmt, str::FromStr};
+use std::{borrow::Cow, fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -9,7 +9,10 @@ use crate::{
     canonical::serde_as_text,
     host::{Host, HostError},
     path::{PathError, PathScope, Program},
+    tool::ToolAction,
 };
+
+const SCHEMA_VERSION: &str = "osuite.cava.canonical_action.v1";
 
 /// An action, or a scope of actions, that this node can enforce.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -26,6 +29,8 @@ pub enum Action {
     Stream(PathScope),
     /// /dev/null and its kind, terminals that the session holds, and its own shared memory.
     Devices,
+    /// Something that only a harness sees, and commits through the API.
+    Tool(ToolAction),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -85,13 +90,16 @@ pub enum ActionError {
     UnixSocket(String),
     #[error(transparent)]
     Path(#[from] PathError),
+    #[error("{0}")]
+    Tool(String),
     #[error("this node cannot enforce {0}")]
     Unenforceable(String),
 }
 
 impl Action {
-    pub fn operation(&self) -> &'static str {
-        match self {
+    pub fn operation(&self) -> Cow<'static, str> {
+        Cow::Borrowed(match self {
+            Self::Tool(tool) => return tool.name().into(),
             Self::Net(Destination { transport: Transport::Tcp, .. }) => "tcp_connect",
             Self::Net(Destination { transport: Transport::Tls, .. }) => "tls_connect",
             Self::Net(Destination { transport: Transport::Udp, .. }) => "udp_send",
@@ -102,7 +110,7 @@ impl Action {
             Self::Exec(_) => "process_exec",
             Self::Stream(_) => "stream_write",
             Self::Devices => "device_write",
-        }
+        })
     }
 
     pub fn category(&self) -> &'static str {
@@ -111,6 +119,7 @@ impl Action {
             Self::Unix(_) => "ipc",
             Self::Read(_) | Self::Write(_) | Self::Stream(_) | Self::Devices => "filesystem",
             Self::Exec(_) => "process",
+            Self::Tool(_) => "tool",
         }
     }
 
@@ -129,6 +138,7 @@ impl Action {
             | Self::Stream(path)
             | Self::Exec(Program { path, .. }) => path.to_string(),
             Self::Devices => "/dev".into(),
+            Self::Tool(tool) => tool.name(),
         }
     }
 
@@ -144,18 +154,20 @@ impl Action {
             Self::Exec(program) => ("exec", program.to_string()),
             Self::Stream(_) => ("stream", self.target()),
             Self::Devices => ("devices", self.target()),
+            Self::Tool(tool) => ("action", tool.as_str().into()),
         }
     }
 
     /// The `canonical_action` of a pass for this action.
     pub fn canonical(&self) -> Value {
         let mut metadata = match self {
+            Self::Tool(tool) => return tool.value(),
             Self::Exec(program) => json!(program),
             _ => json!({}),
         };
         metadata.as_object_mut().map(|members| members.remove("path"));
         json!({
-            "schema_version": "osuite.cava.canonical_action.v1",
+            "schema_version": SCHEMA_VERSION,
             "operation": self.operation(),
             "category": self.category(),
             "target": self.target(),
@@ -164,13 +176,21 @@ impl Action {
         })
     }
 
-    /// Reads a pass's `canonical_action`. Whatever could narrow it further is refused, not ignored.
-    pub fn decode(canonical: &Value) -> Result<Self, ActionError> {
+    /// Reads a pass's `canonical_action`. What is not one of the kernel's is a tool's. In one of the
+    /// kernel's, whatever could narrow it further is refused, not ignored.
+    pub fn decode(json: &str) -> Result<Self, ActionError> {
+        let tool = || ToolAction::parse(json).map(Self::Tool).map_err(ActionError::Tool);
+        if !json.contains(SCHEMA_VERSION) {
+            return tool();
+        }
+        let canonical: &Value =
+            &serde_json::from_str(json).map_err(|error| ActionError::Tool(error.to_string()))?;
         const DESCRIPTIVE: [&str; 6] =
             ["schema_version", "runtime", "adapter", "category", "systems_touched", "reversible"];
         let text = |key| canonical[key].as_str().unwrap_or_default();
         let target = text("target");
         let action = match text("operation") {
+            _ if text("schema_version") != SCHEMA_VERSION => return tool(),
             "tcp_connect" => Self::Net(format!("tcp://{target}").parse()?),
             "tls_connect" => Self::Net(format!("tls://{target}").parse()?),
             "udp_send" => Self::Net(format!("udp://{target}").parse()?),
@@ -181,7 +201,7 @@ impl Action {
             "stream_write" => Self::Stream(target.parse()?),
             "device_write" if target == "/dev" => Self::Devices,
             "process_exec" => Self::Exec(decode_program(target, &canonical["metadata"])?),
-            other => return Err(ActionError::Unenforceable(format!("the operation {other:?}"))),
+            _ => return tool(),
         };
         for (key, value) in canonical.as_object().into_iter().flatten() {
             let is_empty =
@@ -277,6 +297,13 @@ fn parse_port(text: &str) -> Result<u16, ActionError> {
         .ok()
         .filter(|port| *port != 0 && !text.starts_with('+'))
         .ok_or_else(|| ActionError::Port(text.into()))
+}
+
+impl fmt::Display for Action {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let (flag, value) = self.flag();
+        write!(f, "{flag} {value}")
+    }
 }
 
 impl fmt::Display for Destination {

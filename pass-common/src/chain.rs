@@ -2,12 +2,14 @@
 
 use std::io::Write as _;
 
-use base64::prelude::{BASE64_STANDARD, Engine as _};
-use ed25519_dalek::{Signature, Signer as _, SigningKey, VerifyingKey};
+use ed25519_dalek::{SigningKey, VerifyingKey};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::canonical::Digest;
+use crate::{
+    canonical::Digest,
+    statement::{is_signed, sign},
+};
 
 pub const VERSION: u32 = 1;
 /// The kind of the line that opens each segment, and holds the whole state.
@@ -122,12 +124,12 @@ impl Tip {
         Ok(header)
     }
 
-    fn checkpoint_message(self, time: &str, closed: bool) -> String {
-        format!("pass-agent.checkpoint.v1\n{}\n{}\n{time}\n{closed}", self.seq, self.hash)
+    fn checkpoint_message(self, time: &str, closed: bool) -> Vec<u8> {
+        format!("pass-agent.checkpoint.v1\n{}\n{}\n{time}\n{closed}", self.seq, self.hash).into()
     }
 
-    fn head_message(self) -> String {
-        format!("pass-agent.head.v1\n{}\n{}", self.seq, self.hash)
+    fn head_message(self) -> Vec<u8> {
+        format!("pass-agent.head.v1\n{}\n{}", self.seq, self.hash).into()
     }
 }
 
@@ -206,6 +208,10 @@ impl Audit {
         Ok(())
     }
 
+    pub fn tip(&self) -> Tip {
+        self.tip
+    }
+
     pub fn finish(self) -> Result<Summary, ChainError> {
         let end = self.tip.seq;
         match self.heads.iter().map(|head| head.seq).max() {
@@ -214,14 +220,4 @@ impl Audit {
             _ => Ok(Summary { records: end, ..self.summary }),
         }
     }
-}
-
-fn sign(key: &SigningKey, message: &str) -> String {
-    BASE64_STANDARD.encode(key.sign(message.as_bytes()).to_bytes())
-}
-
-fn is_signed(key: &VerifyingKey, message: &str, signature: &str) -> bool {
-    let signature =
-        BASE64_STANDARD.decode(signature).ok().and_then(|bytes| Signature::from_slice(&bytes).ok());
-    signature.is_some_and(|signature| key.verify_strict(message.as_bytes(), &signature).is_ok())
 }

@@ -23,7 +23,13 @@ pub mod chain;
 #[cfg(feature = "std")]
 pub mod decision;
 #[cfg(feature = "std")]
+pub mod gate;
+#[cfg(feature = "std")]
 pub mod host;
+#[cfg(feature = "std")]
+pub mod mandate;
+#[cfg(feature = "std")]
+mod narrowing;
 #[cfg(feature = "std")]
 pub mod nonces;
 #[cfg(feature = "std")]
@@ -31,10 +37,20 @@ pub mod pass;
 #[cfg(feature = "std")]
 pub mod path;
 #[cfg(feature = "std")]
+pub mod proof;
+#[cfg(feature = "std")]
 pub mod reason;
 #[cfg(feature = "std")]
 pub mod record;
 #[cfg(feature = "std")]
+pub mod review;
+#[cfg(feature = "std")]
+pub mod spelling;
+#[cfg(feature = "std")]
 pub mod state;
+#[cfg(feature = "std")]
+pub mod statement;
+#[cfg(feature = "std")]
+pub mod tool;
 #[cfg(feature = "std")]
 pub mod verifier;

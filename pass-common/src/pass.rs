@@ -4,8 +4,8 @@
 
 use std::collections::BTreeMap;
 
-use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD, Engine as _};
-use ed25519_dalek::{Signer as _, SigningKey, VerifyingKey};
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine as _};
+use ed25519_dalek::{SigningKey, VerifyingKey};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, value::RawValue};
@@ -23,6 +23,11 @@ pub const JSON_SCHEMA: &str = include_str!("../schema/action-pass.v1.json");
 pub const MAX_SIZE: usize = 64 << 10;
 /// The budget of a pass that may be used any number of times.
 pub const UNLIMITED: u64 = MAX_INTEGER;
+
+/// As `requested_ref` of a pass that the node signed: root asked for it, which is one approval.
+pub const BY_OPERATOR: &str = "operator";
+/// As the start of that: the review with the id that follows approved it.
+pub const BY_REVIEW: &str = "review:";
 
 /// Declares the parts of a pass, which all (de)serialise alike.
 macro_rules! parts {
@@ -90,6 +95,9 @@ parts! {
         /// The pass whose grant this one prolongs. It brings no budget of its own.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub renews: Option<String>,
+        /// The schema that the tool had when the pass was issued.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub tool_schema_digest: Option<String>,
     }
 
     pub struct ActionBinding {
@@ -220,15 +228,18 @@ impl Pass {
                 granted: Granted {
                     operations: vec![action.operation().into()],
                     resource_scope: Vec::new(),
-                    destinations: vec![action.target()],
+                    destinations: if matches!(action, Action::Tool(_)) {
+                        Vec::new()
+                    } else {
+                        vec![action.target()]
+                    },
                     systems_touched: vec![action.category().into()],
-                    constraints: Constraints { max_bytes: terms.bytes, renews: None },
+                    constraints: Constraints { max_bytes: terms.bytes, ..Constraints::default() },
                 },
             },
             action_binding: ActionBinding {
                 mode: "cava_fingerprint".into(),
-                allowed_fingerprint: Digest::of_value(&canonical)
-                    .expect("an action is strict JSON"),
+                allowed_fingerprint: action.fingerprint(),
                 canonical_action: RawAction(raw),
             },
             policy_binding: PolicyBinding {
@@ -289,9 +300,15 @@ impl Pass {
             algorithm: "Ed25519".into(),
             key_id: self.issuer.key_ref.clone(),
             pass_hash,
-            signature_b64: BASE64_STANDARD.encode(key.sign(&signed_message(&pass_hash)).to_bytes()),
+            signature_b64: crate::statement::sign(key, &signed_message(&pass_hash)),
         };
         serde_json::value::to_raw_value(&File { pass, envelope }).map(SignedPass)
+    }
+}
+
+impl PartialEq for SignedPass {
+    fn eq(&self, other: &Self) -> bool {
+        self.as_str() == other.as_str()
     }
 }
 

@@ -30,7 +30,7 @@ pub enum PathError {
     #[error("{0:?} is not an absolute path without `..`; write one such as /srv/work")]
     NotAbsolute(String),
     #[error(
-        "the path is more than {MAX_DEPTH} levels deep, or longer than 4096 bytes; name a directory above it"
+        "the path is more than {MAX_DEPTH} levels deep, counting the root, or longer than 4096 bytes; name a directory above it"
     )]
     TooDeep,
     #[error(

@@ -25,6 +25,11 @@ pub enum Reason {
     InvalidExecutionContext,
     // resolve
     ActorNotAuthorized,
+    MandateExpired,
+    MandateSuspended,
+    MissingCredential,
+    CredentialExpired,
+    CredentialRevoked,
     // pass
     NoPass,
     PassRevoked,
@@ -33,14 +38,22 @@ pub enum Reason {
     NonceReplayed,
     ActionMismatch,
     // evaluate
+    ActionNotAllowed,
+    AssetNotAllowed,
+    AdapterNotAllowed,
+    TxLimitExceeded,
+    DailyLimitExceeded,
     BudgetExhausted,
     // freshness
     PolicyDrift,
     StateDrift,
     PredicateDrift,
     EpochDrift,
+    ToolSchemaDrift,
+    EvidenceMissing,
     PrivacyExposed,
     VerifierRequired,
+    ResourceConflict,
     ReviewRequired,
     // commit
     CapacityExceeded,

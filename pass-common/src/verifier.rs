@@ -5,24 +5,25 @@ use std::{borrow::Cow, ops::Deref};
 use base64::{
     Engine as _, alphabet,
     engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig},
-    prelude::BASE64_STANDARD,
 };
-use ed25519_dalek::{Signature, VerifyingKey};
+use ed25519_dalek::VerifyingKey;
 use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use crate::{
+    action::{Action, ActionError},
     canonical::{Digest, Json},
     pass::{self, Envelope, Pass, SignedPass},
     reason::{Reason::*, Refusal},
+    statement::{self, Content, PublicKey, Statement},
 };
 
 pub const DEFAULT_MAX_LIFETIME: SignedDuration = SignedDuration::from_hours(1);
 /// The longest id, nonce or key of a pass, which each of its receipts repeats.
 const MAX_ID: usize = 256;
 
-/// A key that is trusted to sign passes. To rotate keys, list the next one with its own window.
+/// A trusted key. To rotate keys, list the next one with its own window.
 #[derive(Clone, Debug)]
 pub struct Issuer {
     pub key: VerifyingKey,
@@ -34,29 +35,58 @@ pub struct Issuer {
     pub not_after: Option<Timestamp>,
     /// Whether its passes may leave the session open.
     pub unbound: bool,
+    pub trust: Trust,
+    /// The node's own key, which also signs what sessions ask for.
+    pub is_node: bool,
+}
+
+/// What a key's word counts for. Each is given separately.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Trust {
+    pub passes: bool,
+    pub credentials: bool,
+    /// Its rulings in review, and each of its passes as one approval.
+    pub approvals: bool,
+    /// It is an outside verifier.
+    pub verdicts: bool,
 }
 
 impl Issuer {
     /// Trusts `key` under any name and at any time, for passes that name their session.
     pub fn new(key: VerifyingKey) -> Self {
-        Self { key, key_id: None, id: None, not_before: None, not_after: None, unbound: false }
+        let trust = Trust { passes: true, ..Trust::default() };
+        Self {
+            key,
+            key_id: None,
+            id: None,
+            not_before: None,
+            not_after: None,
+            unbound: false,
+            trust,
+            is_node: false,
+        }
+    }
+
+    pub fn is_valid_at(&self, now: Timestamp) -> bool {
+        self.not_before.is_none_or(|start| start <= now)
+            && self.not_after.is_none_or(|end| now < end)
     }
 }
 
+#[derive(Clone)]
 pub struct Verifier {
     pub issuers: Vec<Issuer>,
     pub max_lifetime: SignedDuration,
 }
 
 /// A well-formed pass that a trusted issuer signed. Whether it is valid now is a later stage.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct VerifiedPass {
     pass: Pass,
     /// In RFC 8785 form, without `pass_hash`.
     canonical: String,
     envelope: Envelope,
-    trusted_until: Option<Timestamp>,
-    may_be_unbound: bool,
+    issuer: Issuer,
 }
 
 impl Verifier {
@@ -70,11 +100,11 @@ impl Verifier {
             Digest::of(&canonical) != envelope.pass_hash,
             || "the pass was changed after it was signed: its hash is not the envelope's",
         )?;
-        let signature = BASE64_STANDARD.decode(&envelope.signature_b64).ok();
-        let signature = signature.and_then(|bytes| Signature::from_slice(&bytes).ok());
-        let message = pass::signed_message(&envelope.pass_hash);
-        let valid = signature
-            .is_some_and(|signature| issuer.key.verify_strict(&message, &signature).is_ok());
+        let valid = statement::is_signed(
+            &issuer.key,
+            &pass::signed_message(&envelope.pass_hash),
+            &envelope.signature_b64,
+        );
         BadSignature
             .when(!valid, || "the signature was not made over this pass by the issuer's key")?;
 
@@ -83,8 +113,32 @@ impl Verifier {
             Digest::of(binding.canonical_action.0.get()) != binding.allowed_fingerprint,
             || "allowed_fingerprint is not the hash of canonical_action",
         )?;
-        let (trusted_until, may_be_unbound) = (issuer.not_after, issuer.unbound);
-        Ok(VerifiedPass { pass, canonical, envelope, trusted_until, may_be_unbound })
+        Ok(VerifiedPass { pass, canonical, envelope, issuer: issuer.clone() })
+    }
+
+    /// Opens a statement, if its key is valid now and `is_trusted` for it.
+    pub fn open<T: Content>(
+        &self,
+        statement: &Statement,
+        is_trusted: fn(Trust) -> bool,
+        now: Timestamp,
+    ) -> Result<(T, &Issuer), Refusal> {
+        let is_named = |issuer: &Issuer| {
+            issuer.key_id.as_ref() == Some(&statement.key_id)
+                || pass::key_id(&issuer.key) == statement.key_id
+        };
+        let issuer = self
+            .issuers
+            .iter()
+            .find(|issuer| is_trusted(issuer.trust) && issuer.is_valid_at(now) && is_named(issuer));
+        let issuer = issuer.ok_or_else(|| {
+            UntrustedIssuer.because(format_args!(
+                "the key {:?} is not trusted for a {}; add an [[issuer]] with that `trust`",
+                statement.key_id,
+                T::KIND
+            ))
+        })?;
+        Ok((statement.open(&issuer.key)?, issuer))
     }
 
     fn check_shape(&self, pass: &Pass, envelope: &Envelope) -> Result<(), Refusal> {
@@ -117,7 +171,7 @@ impl Verifier {
 
     fn issuer(&self, pass: &Pass, now: Timestamp) -> Result<&Issuer, Refusal> {
         let pass::IssuerRef { id, key_ref } = &pass.issuer;
-        let mut named = (self.issuers.iter())
+        let mut named = (self.issuers.iter().filter(|issuer| issuer.trust.passes))
             .filter(|issuer| issuer.key_id.as_ref().is_none_or(|key_id| key_id == key_ref))
             .filter(|issuer| issuer.id.as_ref().is_none_or(|trusted| trusted == id))
             .peekable();
@@ -125,8 +179,8 @@ impl Verifier {
             format!("no trusted issuer has the id {id:?} and the key_id {key_ref:?}; add an [[issuer]] to the configuration")
         })?;
         let in_window = |issuer: &&Issuer| {
-            issuer.not_before.is_none_or(|start| start <= now.min(pass.validity.issued_at))
-                && issuer.not_after.is_none_or(|end| now < end)
+            issuer.is_valid_at(now)
+                && issuer.not_before.is_none_or(|start| start <= pass.validity.issued_at)
         };
         named.find(in_window).ok_or_else(|| {
             UntrustedIssuer
@@ -138,11 +192,20 @@ impl Verifier {
 impl VerifiedPass {
     /// When the pass expires, or its issuer's key does if that is sooner.
     pub fn ends_at(&self) -> Timestamp {
-        self.trusted_until.unwrap_or(Timestamp::MAX).min(self.validity.expires_at)
+        self.issuer.not_after.unwrap_or(Timestamp::MAX).min(self.validity.expires_at)
     }
 
-    pub fn may_be_unbound(&self) -> bool {
-        self.may_be_unbound
+    /// The trusted key that signed it.
+    pub fn issuer(&self) -> &Issuer {
+        &self.issuer
+    }
+
+    pub fn key(&self) -> PublicKey {
+        PublicKey(self.issuer.key.to_bytes())
+    }
+
+    pub fn action(&self) -> Result<Action, ActionError> {
+        Action::decode(self.action_binding.canonical_action.0.get())
     }
 
     pub fn check_window(&self, now: Timestamp) -> Result<(), Refusal> {

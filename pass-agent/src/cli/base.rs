@@ -25,7 +25,7 @@ use pass_common::{
 use socket2::{SockRef, Type};
 use tempfile::TempDir;
 
-use crate::{config::Paths, kernel::Tags, protocol::GrantRequest, sys::process};
+use crate::{config::Paths, kernel::Tags, protocol::OpenSession, sys::process};
 
 /// The command's own temporary directory, which is removed with this value.
 pub fn temporary_directory(user: Option<&User>) -> Result<TempDir> {
@@ -44,17 +44,20 @@ pub fn temporary_directory(user: Option<&User>) -> Result<TempDir> {
     Ok(directory)
 }
 
-/// The daemon adds the devices, and every program if `grants` name none.
-pub fn actions(temporary: &Path, command: &OsStr, grants: &[GrantRequest]) -> Vec<Action> {
+/// The daemon adds the devices, and every program if the request names none.
+pub fn actions(temporary: &Path, command: &OsStr, request: &OpenSession) -> Vec<Action> {
     let mut actions: Vec<_> = scope(temporary).map(Action::Write).into_iter().collect();
     actions.extend(with_standard_streams(writable_file).into_iter().flatten().map(Action::Stream));
-    let named = grants.iter().filter_map(|request| match &request.grant {
-        Action::Exec(program) => {
-            Path::new(program.path.as_str()).canonicalize().ok().or(Some(PathBuf::new()))
-        }
-        _ => None,
-    });
-    let named: Vec<_> = named.collect();
+    let by_mandate = request
+        .mandate
+        .iter()
+        .flat_map(|mandate| mandate.allow.iter())
+        .flat_map(|rule| rule.kernel_actions());
+    let all = request.grants.iter().map(|request| request.grant.clone()).chain(by_mandate);
+    let programs = all.filter(|action| matches!(action, Action::Exec(_)));
+    let named: Vec<_> = programs
+        .map(|program| Path::new(&program.target()).canonicalize().unwrap_or_default())
+        .collect();
     if !named.is_empty() {
         // A program that a flag names keeps that flag's bounds.
         let unnamed =

@@ -8,11 +8,19 @@ use std::{
 use clap::Args;
 use pass_common::{
     action::{Action, ActionError, Destination, ListenPort, UnixSocket},
+    mandate::Mandate,
     pass::UNLIMITED,
     path::{PathScope, Program},
+    record::Protected,
+    spelling,
+    tool::ToolAction,
 };
 
-use crate::{config, protocol::GrantRequest, sys::process};
+use super::mandates::{self, Variables};
+use crate::{
+    protocol::{GrantRequest, OpenSession},
+    sys::process,
+};
 
 #[derive(Args)]
 #[command(next_help_heading = "Grants")]
@@ -30,44 +38,81 @@ pub struct GrantFlags {
     /// Change a file, a tree, or the names that start like DIR/NAME*
     #[arg(long, value_name = "PATH", value_parser = parse_path)]
     write: Vec<PathScope>,
-    /// Read a protected path. Other reading is free
+    /// Read a protected path or a device. Other reading is free
     #[arg(long, value_name = "PATH", value_parser = parse_path)]
     read: Vec<PathScope>,
-    /// Run a program or a tree of them, and then no others. 'PATH@sha256:HEX' binds its content,
+    /// Run a program or a tree of them. With this, only those and the command itself run.
+    /// 'PATH@sha256:HEX' binds its content,
     /// and 'PATH ARG...' its exact arguments
     #[arg(long, value_name = "PATH", value_parser = parse_program)]
     exec: Vec<Program>,
+    /// A tool's action: a file that holds any JSON object, or - for standard input
+    #[arg(long, value_name = "FILE", value_parser = parse_action)]
+    action: Vec<ToolAction>,
     /// End each grant after this long, such as 30s
-    #[arg(long, value_name = "DURATION", value_parser = config::parse_duration, allow_hyphen_values = true)]
+    #[arg(long, value_name = "DURATION", value_parser = spelling::parse_duration, allow_hyphen_values = true)]
     ttl: Option<Duration>,
     /// Let each grant be used this many times
     #[arg(long, value_name = "N", value_parser = parse_uses, allow_hyphen_values = true)]
     uses: Option<u64>,
     /// Let each network grant send this much, such as 10MB
-    #[arg(long, value_name = "SIZE", value_parser = config::parse_size, allow_hyphen_values = true)]
+    #[arg(long, value_name = "SIZE", value_parser = spelling::parse_size, allow_hyphen_values = true)]
     bytes: Option<u64>,
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Protections")]
-pub struct ProtectionFlags {
+#[command(next_help_heading = "Session")]
+pub struct SessionFlags {
+    /// A TOML or JSON file that says what is allowed, reviewed and prohibited. Without one, the
+    /// flags are what is allowed, and the rest goes to review
+    #[arg(long, value_name = "FILE")]
+    mandate: Option<PathBuf>,
+    /// The agent's name, if it is not the mandate's actor
+    #[arg(long, value_name = "NAME")]
+    agent: Option<String>,
     /// Protect one more file or tree from reading and writing. It need not exist
     #[arg(long, value_name = "PATH", value_parser = parse_path)]
-    pub deny_read: Vec<PathScope>,
+    deny_read: Vec<PathScope>,
     /// Protect one more file or tree from writing, even inside a granted tree
     #[arg(long, value_name = "PATH", value_parser = parse_path)]
-    pub deny_write: Vec<PathScope>,
+    deny_write: Vec<PathScope>,
+}
+
+impl SessionFlags {
+    /// The start of a request. The first of `homes` is the one that the mandate means.
+    pub fn request(
+        self,
+        grants: GrantFlags,
+        homes: Vec<PathBuf>,
+        any_user: bool,
+    ) -> anyhow::Result<OpenSession> {
+        let Self { mandate, agent, deny_read, deny_write } = self;
+        let variables = Variables { home: homes.first().cloned(), ..Variables::here() };
+        let mandate: Option<Mandate> =
+            mandate.map(|path| mandates::load(&path, &variables)).transpose()?;
+        let workspace = variables.workspace.map(|directory| directory.to_string_lossy().into());
+        let protected = Protected { deny_read, deny_write, homes, any_user };
+        Ok(OpenSession {
+            agent,
+            workspace,
+            mandate,
+            grants: grants.requests(),
+            protected,
+            ..OpenSession::default()
+        })
+    }
 }
 
 impl GrantFlags {
     pub fn requests(self) -> Vec<GrantRequest> {
-        let Self { net, listen, unix, write, read, exec, ttl, uses, bytes } = self;
+        let Self { net, listen, unix, write, read, exec, action, ttl, uses, bytes } = self;
         let actions = (net.into_iter().map(Action::Net))
             .chain(listen.into_iter().map(Action::Listen))
             .chain(unix.into_iter().map(Action::Unix))
             .chain(write.into_iter().map(Action::Write))
             .chain(read.into_iter().map(Action::Read))
-            .chain(exec.into_iter().map(Action::Exec));
+            .chain(exec.into_iter().map(Action::Exec))
+            .chain(action.into_iter().map(Action::Tool));
         let ttl_ms = ttl.map(|ttl| ttl.as_millis() as u64);
         // A flag that is given twice must not double its budget.
         let mut seen = std::collections::HashSet::new();
@@ -81,6 +126,11 @@ impl GrantFlags {
             })
             .collect()
     }
+}
+
+fn parse_action(path: &str) -> Result<ToolAction, String> {
+    let bytes = super::passes::read_input(Path::new(path)).map_err(|error| format!("{error:#}"))?;
+    ToolAction::parse(str::from_utf8(&bytes).map_err(|_| "save the action as UTF-8")?)
 }
 
 fn parse_uses(text: &str) -> Result<u64, String> {

@@ -1,11 +1,16 @@
 //! The command line.
 
+mod asking;
 mod base;
 mod grants;
+mod inputs;
+mod mandates;
 mod node;
 mod output;
 mod passes;
+mod proof;
 mod receipts;
+mod review;
 mod run;
 mod sessions;
 mod summary;
@@ -14,7 +19,10 @@ use std::{io, path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
-use pass_common::{reason::Lane, record::Mode};
+use pass_common::{
+    reason::{Lane, Refusal},
+    record::Mode,
+};
 
 use self::output::Output;
 use crate::{config::Paths, protocol::Failure, text};
@@ -59,7 +67,21 @@ enum Command {
     Present(passes::Present),
     Verify(passes::Verify),
     Revoke(passes::Revoke),
-    /// Read and check the receipt log
+    Ask(asking::Ask),
+    Check(asking::Check),
+    Commit(asking::Commit),
+    Outcome(asking::Outcome),
+    /// Decide what took the slow lane
+    #[command(subcommand)]
+    Review(review::Command),
+    /// Check, amend, suspend and withdraw mandates
+    #[command(subcommand)]
+    Mandate(mandates::Command),
+    /// Issue, add and revoke third parties' statements about a subject
+    #[command(subcommand)]
+    Credential(inputs::Command),
+    Price(inputs::Price),
+    /// Read, check and export the receipt log
     #[command(subcommand)]
     Receipts(receipts::Command),
 }
@@ -99,7 +121,8 @@ pub fn main() -> ExitCode {
             return ExitCode::FAILURE;
         }
         complain(&error);
-        match error.downcast_ref::<Failure>().and_then(|failure| failure.reason) {
+        let refused = error.downcast_ref::<Refusal>().map(|refusal| refusal.reason);
+        match error.downcast_ref::<Failure>().and_then(|failure| failure.reason).or(refused) {
             _ if is_run => COULD_NOT_START.into(),
             Some(reason) => exit_code(reason.lane()),
             None => ExitCode::FAILURE,
@@ -121,6 +144,14 @@ fn execute(Cli { root, json, command }: Cli) -> Result<ExitCode> {
         Command::Present(present) => present.execute(context),
         Command::Verify(verify) => verify.execute(context),
         Command::Revoke(revoke) => revoke.execute(context),
+        Command::Ask(command) => command.execute(context),
+        Command::Check(command) => command.execute(context),
+        Command::Commit(command) => command.execute(context),
+        Command::Outcome(command) => command.execute(context),
+        Command::Review(command) => command.execute(context),
+        Command::Mandate(command) => command.execute(context),
+        Command::Credential(command) => command.execute(context),
+        Command::Price(command) => command.execute(context),
         Command::Receipts(command) => command.execute(context),
     }
 }

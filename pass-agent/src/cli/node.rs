@@ -5,12 +5,13 @@ use std::process::ExitCode;
 use anyhow::{Result, anyhow};
 use pass_common::record::Mode;
 
-use super::{Context, output::word};
+use super::Context;
 use crate::{
     client::Client,
     daemon,
     kernel::{self, requirements},
     protocol::{self, Status},
+    text::word,
 };
 
 pub fn daemon(context: &Context, mode: Mode) -> Result<ExitCode> {
@@ -42,6 +43,16 @@ pub fn status(context: &Context) -> Result<ExitCode> {
         let reduced = if status.mode == Mode::NetworkOnly { ": TCP and UDP alone" } else { "" };
         let full =
             if status.log_has_room { "" } else { "; THE DISK IS FULL, so actions are denied" };
+        let percent =
+            |share: Option<f64>| share.map_or("-".into(), |share| format!("{:.1}%", share * 100.0));
+        let [fast, zero_wait, emission] =
+            [status.fast_path_coverage, status.zero_wait_ratio, status.receipt_emission]
+                .map(percent);
+        let slow: String = status
+            .slow_lane_reasons
+            .iter()
+            .map(|(reason, count)| format!(", {count} {reason}"))
+            .collect();
         [
             format!("enforcing  {}{reduced}", word(&status.mode)),
             format!("node       {} (process {})", status.node, status.pid),
@@ -50,6 +61,10 @@ pub fn status(context: &Context) -> Result<ExitCode> {
                 "log        {} records, {} of them receipts{full}",
                 status.log_sequence, status.receipts
             ),
+            format!(
+                "fast lane  {fast} coverage, {zero_wait} with no wait, {emission} with a receipt"
+            ),
+            format!("slow lane  {} open reviews{slow}", status.open_reviews),
             format!(
                 "malformed  {} DNS messages, {} TLS hellos",
                 status.malformed_dns, status.malformed_hellos

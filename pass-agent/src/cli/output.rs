@@ -33,12 +33,11 @@ impl Output {
     }
 }
 
-/// JSON lets a few characters through that a terminal acts on. As escapes they mean the same.
 pub fn write_json(out: &mut impl io::Write, json: &str) -> io::Result<()> {
-    writeln!(out, "{}", text::escape_hidden(json, |c| format!("\\u{:04x}", u32::from(c))))
+    writeln!(out, "{}", escape_json(json))
 }
 
-/// The word that JSON has for a value.
-pub fn word(value: &impl Serialize) -> String {
-    serde_json::to_string(value).unwrap_or_default().trim_matches('"').into()
+/// JSON lets a few characters through that a terminal acts on. As escapes they mean the same.
+pub fn escape_json(json: &str) -> std::borrow::Cow<'_, str> {
+    text::escape_hidden(json, |c| format!("\\u{:04x}", u32::from(c)))
 }

@@ -12,17 +12,18 @@ use clap::{ArgGroup, Args};
 use jiff::Timestamp;
 use pass_common::{
     canonical::Digest,
-    pass::{self, Binding, SignedPass},
+    pass::{self, SignedPass},
     record::Revoked,
+    spelling,
     verifier::{self, Issuer, Verifier},
 };
 
-use super::{Context, exit_code, grants::GrantFlags, misuse};
+use super::{Context, asking::Whose, exit_code, grants::GrantFlags, misuse};
 use crate::{
-    client::Client,
-    config::{self, Config},
+    client::{self, Client},
+    config::Config,
     engine, keys,
-    protocol::{self, GrantRequest, NameSession, RevokedGrants, SessionView, Verdict},
+    protocol::{self, Count, GrantRequest, SessionView, Verdict},
 };
 
 /// Make an Ed25519 key. One that exists is kept
@@ -65,9 +66,8 @@ pub struct Issue {
 pub struct Present {
     /// A file, or - for standard input
     pass: PathBuf,
-    /// The session that presents it, if the pass names none
-    #[arg(long, value_name = "NAME")]
-    session: Option<String>,
+    #[command(flatten)]
+    whose: Whose,
 }
 
 /// Check a pass's shape, hashes, signature and window. Needs no daemon
@@ -82,7 +82,7 @@ pub struct Verify {
     #[arg(long, value_name = "PEM")]
     key: PathBuf,
     /// Judge the window at this time, and not now
-    #[arg(long, value_name = "TIME", value_parser = config::parse_time)]
+    #[arg(long, value_name = "TIME", value_parser = spelling::parse_time)]
     at: Option<Timestamp>,
 }
 
@@ -96,7 +96,7 @@ pub struct Revoke {
     /// This pass, with all of its renewals
     #[arg(group = "what", conflicts_with_all = ["session", "epoch", "fingerprint"])]
     pass_id: Option<String>,
-    /// Every pass that was issued for this session
+    /// Every pass that was issued for this session, but for its base passes
     #[arg(long, group = "what", value_name = "NAME")]
     session: Option<String>,
     /// Raise the epoch of every session, or of --session, so that their passes drift
@@ -105,6 +105,9 @@ pub struct Revoke {
     /// Every pass, now and later, for the action with this hash
     #[arg(long, group = "what", value_name = "HEX", conflicts_with_all = ["session", "epoch"])]
     fingerprint: Option<Digest>,
+    /// Every pass, now and later, of this agent or principal
+    #[arg(long, group = "what", value_name = "NAME", conflicts_with_all = ["pass_id", "session", "epoch", "fingerprint"])]
+    identity: Option<String>,
 }
 
 impl Keygen {
@@ -153,17 +156,17 @@ impl Issue {
             None => Client::connect(&context.paths)?.post(protocol::ISSUE, &request)?,
             Some(key) => {
                 let key = keys::read_private(key)?;
-                let binding = match self.unbound {
-                    true => Binding::default(),
-                    false => {
-                        Client::connect(&context.paths)?
-                            .post::<SessionView>(protocol::SHOW_SESSION, &NameSession { session })?
-                            .binding
-                    }
-                };
+                let path = client::with_query(protocol::OWN_SESSION, [("session", &*session)]);
+                let view = (!self.unbound)
+                    .then(|| Client::connect(&context.paths)?.get::<SessionView>(&path))
+                    .transpose()?;
+                let (binding, predicates) =
+                    view.map(|view| (view.binding, view.predicates)).unwrap_or_default();
                 let (terms, ttl) = request.terms();
-                engine::draft(&key.verifying_key(), binding, &terms, Timestamp::now(), ttl)
-                    .sign(&key)?
+                let mut pass =
+                    engine::draft(&key.verifying_key(), binding, &terms, Timestamp::now(), ttl);
+                pass.state_binding.predicates = predicates;
+                pass.sign(&key)?
             }
         };
         let text = if self.base64 { signed.base64url() } else { signed.as_str().into() };
@@ -174,39 +177,38 @@ impl Issue {
 
 impl Present {
     pub fn execute(self, context: &Context) -> Result<ExitCode> {
-        let mut path = form_urlencoded::Serializer::for_suffix(
-            format!("{}?", protocol::PRESENT),
-            protocol::PRESENT.len() + 1,
-        );
-        let path = path.extend_pairs(self.session.map(|session| ("session", session))).finish();
-        let pass = read_pass(&self.pass)?;
-        report(context, &Client::connect(&context.paths)?.call(hyper::Method::POST, &path, pass)?)
+        let (pass, (mut client, path)) =
+            (read_input(&self.pass)?, self.whose.connect(context, protocol::PRESENT)?);
+        show_verdict(context, &client.call(hyper::Method::POST, &path, pass)?)
     }
 }
 
 impl Verify {
     pub fn execute(self, context: &Context) -> Result<ExitCode> {
-        let (file, at) = (read_pass(&self.pass)?, self.at.unwrap_or_else(Timestamp::now));
-        let max_lifetime = Config::load(&context.paths.config)?.max_lifetime.try_into()?;
+        let (file, at) = (read_input(&self.pass)?, self.at.unwrap_or_else(Timestamp::now));
+        let max_lifetime = Config::load(&context.paths.config)?.max_lifetime.0.try_into()?;
         let verifier =
             Verifier { issuers: vec![Issuer::new(keys::read_public(&self.key)?)], max_lifetime };
         let result = verifier.verify(&file, at).and_then(|pass| pass.check_window(at));
-        report(context, &Verdict::new(verifier::claimed_id(&file), result))
+        show_verdict(context, &Verdict::new(verifier::claimed_id(&file), result))
     }
 }
 
 impl Revoke {
     pub fn execute(self, context: &Context) -> Result<ExitCode> {
         let session = self.session.map(Into::into);
-        let revoked = match (self.pass_id, self.fingerprint, session) {
-            (Some(id), ..) => Revoked::Pass(id),
+        let revoked = match (
+            self.pass_id.map(Revoked::Pass).or(self.identity.map(Revoked::Identity)),
+            self.fingerprint,
+            session,
+        ) {
+            (Some(named), ..) => named,
             (_, Some(fingerprint), _) => Revoked::Fingerprint(fingerprint),
             (.., Some(session)) if !self.epoch => Revoked::Session(session),
             (.., session) => Revoked::Epoch(session),
         };
-        let reply: RevokedGrants =
-            Client::connect(&context.paths)?.post(protocol::REVOKE, &revoked)?;
-        context.output.show(&reply, |reply| match reply.grants {
+        let reply: Count = Client::connect(&context.paths)?.post(protocol::REVOKE, &revoked)?;
+        context.output.show(&reply, |reply| match reply.count {
             0 => {
                 ["Revoked. No such pass was live; `pass-agent session list` shows those that are."
                     .into()]
@@ -217,7 +219,7 @@ impl Revoke {
 }
 
 /// Reads one byte past the limit at most, which is enough to be refused for size.
-fn read_pass(path: &Path) -> Result<Vec<u8>> {
+pub fn read_input(path: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     let source: io::Result<Box<dyn Read>> = if path == "-" {
         Ok(Box::new(io::stdin()))
@@ -226,19 +228,22 @@ fn read_pass(path: &Path) -> Result<Vec<u8>> {
     };
     (source.and_then(|source| source.take(pass::MAX_SIZE as u64 + 1).read_to_end(&mut bytes)))
         .with_context(|| {
-            format!(
-                "cannot read the pass in {}; name a file, or - for standard input",
-                path.display()
-            )
+            format!("cannot read {}; name a file, or - for standard input", path.display())
         })?;
     Ok(bytes)
 }
 
-fn report(context: &Context, verdict: &Verdict) -> Result<ExitCode> {
-    context.output.show(verdict, |Verdict { lane, reason, pass_id, detail }| {
-        let pass = pass_id.as_ref().map(|id| format!(" {id}")).unwrap_or_default();
-        let why = detail.as_ref().map(|detail| format!(": {detail}")).unwrap_or_default();
-        [format!("{lane} {reason}{pass}{why}")]
-    })?;
+pub fn show_verdict(context: &Context, verdict: &Verdict) -> Result<ExitCode> {
+    context.output.show(
+        verdict,
+        |Verdict { lane, reason, pass_id, detail, review_id, receipt_sequence, .. }| {
+            let pass = pass_id.as_ref().map(|id| format!(" {id}")).unwrap_or_default();
+            let why = detail.as_ref().map(|detail| format!(": {detail}")).unwrap_or_default();
+            let more = receipt_sequence
+                .map(|receipt| format!(" (receipt {receipt})"))
+                .or(review_id.as_ref().map(|id| format!(" (review {id})")));
+            [format!("{lane} {reason}{pass}{why}{}", more.unwrap_or_default())]
+        },
+    )?;
     Ok(exit_code(verdict.lane))
 }

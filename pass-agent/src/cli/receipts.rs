@@ -14,7 +14,7 @@ use pass_common::{
     record::{Change, Receipt, SessionChange, Text},
 };
 
-use super::{Context, output};
+use super::{Context, output, proof};
 use crate::{client::Client, keys, log, protocol, text};
 
 #[derive(Subcommand)]
@@ -26,12 +26,25 @@ pub enum Command {
         #[arg(long, value_name = "NAME")]
         session: Option<String>,
     },
+    /// Write a session's proof bundle: its receipts, passes, mandate, approvals and outcomes
+    #[command(
+        after_help = "Example:\n  sudo pass-agent receipts export --session build --out proof.jsonl"
+    )]
+    Export {
+        /// The newest session of this name, or the one with this id
+        #[arg(long, value_name = "NAME")]
+        session: String,
+        /// Write to this file, and not to standard output
+        #[arg(long, value_name = "FILE")]
+        out: Option<PathBuf>,
+    },
     /// Check that no record was edited, removed, moved or cut off. Needs no daemon
     #[command(
-        after_help = "Examples:\n  sudo pass-agent receipts verify\n  pass-agent receipts verify copy/log --key node.pub.pem"
+        after_help = "Examples:\n  sudo pass-agent receipts verify\n  pass-agent receipts verify proof.jsonl --key node.pub.pem"
     )]
     Verify {
-        /// The log's directory, if it is not this node's
+        /// A proof bundle, or a log's directory if it is not this node's
+        #[arg(value_name = "BUNDLE|DIR")]
         log: Option<PathBuf>,
         /// The public key of the node that wrote it
         #[arg(long, value_name = "PEM")]
@@ -51,6 +64,7 @@ impl Command {
         }
         match self {
             Self::List { session } => list(context, session.as_deref()),
+            Self::Export { session, out } => proof::export(context, &session, out.as_deref()),
             Self::Verify { log, key, checkpoint } => verify(context, log, key, checkpoint),
         }
     }
@@ -103,6 +117,7 @@ fn describe(time: &str, session: Option<&str>, receipt: &Receipt) -> String {
             .map(|(process, pid)| format!("  by {process}[{pid}]")),
     );
     line.extend(receipt.pass_id.as_ref().map(|id| format!("  {id}")));
+    line.extend(receipt.review_id.as_ref().map(|id| format!("  {id}")));
     line.extend(receipt.detail.as_ref().map(|detail| format!("  {detail}")));
     line
 }
@@ -115,6 +130,9 @@ fn verify(
 ) -> Result<ExitCode> {
     let directory = log.unwrap_or_else(|| context.paths.log());
     let key = keys::read_public(&key.unwrap_or_else(|| context.paths.node_public_key()))?;
+    if directory.is_file() || directory == std::path::Path::new("-") {
+        return proof::verify(context, &directory, key);
+    }
     // The head first: the daemon may be writing, and the log is never behind its head.
     let heads: Vec<_> = log::saved_head(&directory)?
         .into_iter()

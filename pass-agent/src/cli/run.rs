@@ -21,14 +21,14 @@ use pass_common::record::Mode;
 
 use super::{
     COULD_NOT_START, Context, ModeFlags, base, complain,
-    grants::{GrantFlags, ProtectionFlags},
+    grants::{GrantFlags, SessionFlags},
     output, summary,
 };
 use crate::{
     client::Client,
     config::Paths,
     kernel::requirements,
-    protocol::{self, CloseSession, Closed, OpenSession, SessionView},
+    protocol::{self, CloseSession, Denials, OpenSession, SessionView},
     sys::process,
     text,
 };
@@ -52,7 +52,7 @@ pub struct Run {
     #[command(flatten)]
     grants: GrantFlags,
     #[command(flatten)]
-    protections: ProtectionFlags,
+    session_flags: SessionFlags,
 }
 
 impl Run {
@@ -64,30 +64,28 @@ impl Run {
             mode == Mode::Full || user.as_ref().is_some_and(|user| !user.uid.is_root()),
             "--network-only cannot hold root, who could undo it; run this through sudo, or add --user nobody"
         );
+        let homes =
+            user.as_ref().map(|user| user.dir.clone()).into_iter().chain(env::home_dir()).collect();
+        let request = self.session_flags.request(
+            self.grants,
+            homes,
+            user.as_ref().is_none_or(|user| user.uid.is_root()),
+        )?;
         let mut client =
             Client::connect_if_running(paths)?.map_or_else(|| start_daemon(paths, mode), Ok)?;
-        let grants = self.grants.requests();
         let temporary =
             (mode == Mode::Full).then(|| base::temporary_directory(user.as_ref())).transpose()?;
         let temporary = temporary.as_ref().map(|directory| directory.path());
+        let has_actor = request.mandate.as_ref().is_some_and(|mandate| mandate.actor.is_some());
         let request = OpenSession {
             name: self.session,
-            cgroup: None,
             mode,
-            agent: Some(self.command[0].to_string_lossy().into()),
-            principal: Some(user.as_ref().map_or("root", |user| &user.name).into()),
-            workspace: env::current_dir().ok().map(|directory| directory.to_string_lossy().into()),
             base: temporary
-                .map(|temporary| base::actions(temporary, &self.command[0], &grants))
+                .map(|temporary| base::actions(temporary, &self.command[0], &request))
                 .unwrap_or_default(),
-            grants,
-            deny_read: self.protections.deny_read,
-            deny_write: self.protections.deny_write,
-            homes: env::home_dir()
-                .into_iter()
-                .chain(user.as_ref().map(|user| user.dir.clone()))
-                .collect(),
-            any_user: user.as_ref().is_none_or(|user| user.uid.is_root()),
+            agent: request.agent.or((!has_actor).then(|| self.command[0].to_string_lossy().into())),
+            principal: Some(user.as_ref().map_or("root", |user| &user.name).into()),
+            ..request
         };
         let session: SessionView = client.post(protocol::SESSIONS, &request)?;
         drop(client);
@@ -96,7 +94,7 @@ impl Run {
         // The daemon may have been restarted meanwhile.
         let request = CloseSession { session: session.id.to_string(), drain: true };
         match Client::connect(paths)
-            .and_then(|mut client| client.post::<Closed>(protocol::CLOSE_SESSION, &request))
+            .and_then(|mut client| client.post::<Denials>(protocol::CLOSE_SESSION, &request))
         {
             Ok(closed) if context.output.json => {
                 output::write_json(&mut io::stderr(), &serde_json::to_string(&closed)?)?

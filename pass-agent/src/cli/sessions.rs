@@ -4,16 +4,18 @@ use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use clap::Subcommand;
+use pass_common::record::Update;
 
 use super::{
     Context, ModeFlags,
-    grants::{GrantFlags, ProtectionFlags, callers_home},
-    output::word,
+    grants::{GrantFlags, SessionFlags, callers_home},
+    mandates::{self, Variables},
     summary,
 };
 use crate::{
-    client::Client,
-    protocol::{self, CloseSession, Closed, OpenSession, SessionView, Status},
+    client::{self, Client},
+    protocol::{self, CloseSession, Denials, OpenSession, SessionView, Status, UpdateSession},
+    text::word,
 };
 
 #[derive(Subcommand)]
@@ -32,7 +34,27 @@ pub enum Command {
         #[command(flatten)]
         grants: Box<GrantFlags>,
         #[command(flatten)]
-        protections: ProtectionFlags,
+        session: SessionFlags,
+    },
+    /// Set what a session's passes are bound to. A change takes its live passes off the fast lane
+    #[command(
+        after_help = "Example:\n  sudo pass-agent session update build --state-digest 9f2c --predicate branch=main"
+    )]
+    Update {
+        name: String,
+        /// Replace its mandate. It gets new passes for what this one allows
+        #[arg(long, value_name = "FILE")]
+        mandate: Option<PathBuf>,
+        #[arg(long, value_name = "TEXT")]
+        state_digest: Option<String>,
+        /// The value is JSON, or else text
+        #[arg(long, value_name = "NAME=VALUE", value_parser = parse_pair)]
+        predicate: Vec<(String, String)>,
+        #[arg(long, value_name = "TEXT")]
+        epoch: Option<String>,
+        /// The digest of a tool's schema. A change concerns only that tool's passes
+        #[arg(long, value_name = "TOOL=DIGEST", value_parser = parse_pair)]
+        tool_schema: Vec<(String, String)>,
     },
     /// Show the sessions and their live passes
     #[command(after_help = "Example:\n  sudo pass-agent session list")]
@@ -46,7 +68,7 @@ impl Command {
     pub fn execute(self, context: &Context) -> Result<ExitCode> {
         let mut client = Client::connect(&context.paths)?;
         match self {
-            Self::Open { name, cgroup, mode, grants, protections } => {
+            Self::Open { name, cgroup, mode, grants, session } => {
                 // Whoever started the daemon in a reduced mode asked for that by name.
                 let mode = if mode.network_only {
                     mode.mode()
@@ -58,14 +80,33 @@ impl Command {
                     cgroup: Some(std::path::absolute(cgroup)?),
                     mode,
                     principal: Some(std::env::var("SUDO_USER").unwrap_or("root".into())),
-                    grants: grants.requests(),
-                    deny_read: protections.deny_read,
-                    deny_write: protections.deny_write,
-                    homes: callers_home().into_iter().collect(),
-                    any_user: true,
-                    ..OpenSession::default()
+                    ..session.request(*grants, callers_home().into_iter().collect(), true)?
                 };
                 context.output.show(&client.post(protocol::SESSIONS, &request)?, describe)
+            }
+            Self::Update { name, mandate, state_digest, predicate, epoch, tool_schema } => {
+                let session = client
+                    .get(&client::with_query(protocol::OWN_SESSION, [("session", &*name)]))?;
+                let mandate = mandate
+                    .map(|path| mandates::load(&path, &Variables::of(&session)))
+                    .transpose()?;
+                let predicates = predicate
+                    .into_iter()
+                    .map(|(name, text)| (name, serde_json::from_str(&text).unwrap_or(text.into())))
+                    .collect();
+                let update = Update {
+                    state_digest,
+                    predicates,
+                    epoch,
+                    tool_schemas: tool_schema.into_iter().collect(),
+                };
+                context.output.show(
+                    &client.post(
+                        protocol::UPDATE_SESSION,
+                        &UpdateSession { session: name, mandate, update },
+                    )?,
+                    describe,
+                )
             }
             Self::List => {
                 let sessions: Vec<SessionView> = client.get(protocol::SESSIONS)?;
@@ -74,7 +115,7 @@ impl Command {
                 })
             }
             Self::Close { name } => {
-                let closed: Closed = client
+                let closed: Denials = client
                     .post(protocol::CLOSE_SESSION, &CloseSession { session: name, drain: false })?;
                 context.output.show(&closed, |closed| {
                     [format!("Closed {}.", closed.id)].into_iter().chain(summary::lines(closed))
@@ -84,10 +125,12 @@ impl Command {
     }
 }
 
-fn describe(session: &SessionView) -> Vec<String> {
+pub fn describe(session: &SessionView) -> Vec<String> {
     let SessionView { id, name, cgroup, mode, open, grants, base, .. } = session;
     let state = if *open { "open" } else { "closed" };
     let mut lines = vec![format!("{name}  {state}  {}  {}  {id}", word(mode), cgroup.display())];
+    lines.extend(session.mandate.as_ref().map(|mandate| format!("  mandate {mandate}")));
+    lines.extend(session.drift.map(|drift| format!("  its passes are off the fast lane: {drift}")));
     for (grant, dashes) in
         grants.iter().map(|grant| (grant, "--")).chain(base.iter().map(|grant| (grant, "base ")))
     {
@@ -102,4 +145,12 @@ fn describe(session: &SessionView) -> Vec<String> {
         ));
     }
     lines
+}
+
+fn parse_pair(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) = text
+        .split_once('=')
+        .filter(|(name, _)| !name.is_empty())
+        .ok_or("write a name and a value, as in branch=main")?;
+    Ok((name.into(), value.into()))
 }

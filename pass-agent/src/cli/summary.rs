@@ -6,7 +6,7 @@ use pass_common::{
     state::Denial,
 };
 
-use crate::{protocol::Closed, text};
+use crate::{engine::PROTECTED, protocol::Denials, text};
 
 /// libc tries these first, and then does its own lookup. Granting one would let DNS out unseen.
 const NAME_SERVICES: [&str; 5] = [
@@ -47,7 +47,7 @@ const SYSTEM_TREES: [&str; 9] = [
     "/var/spool/",
 ];
 
-pub fn lines(closed: &Closed) -> Vec<String> {
+pub fn lines(closed: &Denials) -> Vec<String> {
     let shown = closed.denials.iter().filter(|denial| !is_harmless_probe(denial));
     let mut lines: Vec<_> = shown.flat_map(describe).collect();
     if closed.other_denials > 0 {
@@ -60,28 +60,36 @@ pub fn lines(closed: &Closed) -> Vec<String> {
 }
 
 fn describe(denial: &Denial) -> impl Iterator<Item = String> {
-    let Denial { operation, target, reason, detail, needs, count } = denial;
+    let Denial { operation, target, reason, detail, needs, count, .. } = denial;
     let times = if *count > 1 { format!(" ({count} times)") } else { String::new() };
     let code = if *reason == Reason::NoPass { String::new() } else { format!(": {reason}") };
     let why = detail.as_ref().map(|detail| format!(": {detail}")).unwrap_or_default();
     [format!("denied {operation} {target}{times}{code}{why}")]
         .into_iter()
-        .chain(needs.as_ref().and_then(advice))
+        .chain(needs.as_ref().and_then(|needs| advice(needs, detail.as_deref() == Some(PROTECTED))))
 }
 
-fn advice(action: &Action) -> Option<String> {
+fn advice(action: &Action, is_protected: bool) -> Option<String> {
     let amounts_to_root = match action {
         Action::Unix(socket) => AMOUNT_TO_ROOT.iter().any(|part| socket.as_str().contains(part)),
         // The ports of Docker's API and of the kubelet.
         Action::Net(Destination { port, .. }) => matches!(port, 2375 | 2376 | 10250),
+        // A protected file later runs unconfined, or holds a secret.
         Action::Write(path) => {
-            SYSTEM_TREES.iter().any(|tree| path.as_str().starts_with(tree))
-                && !path.as_str().starts_with("/dev/shm/")
+            let touches = |tree: &&str| {
+                path.as_str().starts_with(tree) || path.covers(tree.trim_end_matches('/'))
+            };
+            is_protected
+                || SYSTEM_TREES.iter().any(touches) && !path.as_str().starts_with("/dev/shm/")
         }
         Action::Read(path) => ["/etc/shadow", "/etc/gshadow", "/dev/"]
             .iter()
             .any(|start| path.as_str().starts_with(start)),
-        Action::Listen(_) | Action::Exec(_) | Action::Stream(_) | Action::Devices => false,
+        Action::Listen(_)
+        | Action::Exec(_)
+        | Action::Stream(_)
+        | Action::Devices
+        | Action::Tool(_) => false,
     };
     if amounts_to_root {
         return Some(

@@ -1,15 +1,18 @@
 //! The daemon: the engine on one thread, and all that waits for sockets on another.
 
 pub mod lock;
+mod mappings;
 mod reaper;
 mod warden;
+mod webhook;
 
-use std::{fs, os::unix::fs::PermissionsExt as _, sync::Arc};
+use std::{collections::HashSet, fs, os::unix::fs::PermissionsExt as _, rc::Rc, sync::Arc};
 
 use anyhow::{Context as _, Result};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use pass_common::record::Mode;
 use tokio::{
+    io::Interest,
     net::UnixListener,
     signal::unix::{SignalKind, signal},
     sync::{mpsc, oneshot},
@@ -18,10 +21,11 @@ use tokio::{
 
 use self::warden::Warden;
 use crate::{
-    api::{Api, Node as _},
+    api::{Admin, Flows},
     config::{Config, Paths},
     engine::Engine,
     kernel::{Kernel, requirements},
+    sys::{self, mounts},
 };
 
 /// Serves until SIGTERM or SIGINT. Enforcement stays when it returns, whichever way.
@@ -44,13 +48,14 @@ async fn serve(paths: &Paths, config: Config, kernel: Arc<Kernel>) -> Result<()>
     let (notices, inbox) = mpsc::unbounded_channel();
     let (engine, jobs) =
         Engine::recover(paths.clone(), config.clone(), kernel.clone(), notices.clone())?;
-    let (planner, (done, mut stopped)) = (engine.planner(), oneshot::channel());
+    let flows = Rc::new(Flows::new(&engine, jobs.clone(), notices));
+    let (done, mut stopped) = oneshot::channel();
     std::thread::Builder::new().name("engine".into()).spawn(move || done.send(engine.run()))?;
 
-    let warden = Warden::start(kernel.clone(), jobs.clone(), config, notices, inbox)?;
-    warden.catch_up().await;
+    let warden = flows.settled(Warden::start(flows.clone(), config, inbox)?).await;
     spawn_local(relay_diagnostics(kernel.clone()));
-    spawn_local(Api::new(planner, jobs.clone(), warden)?.serve(listen(paths)?));
+    spawn_local(follow_mounts(flows.clone()));
+    spawn_local(Admin::new(flows, warden)?.serve(listen(paths)?));
     tracing::info!(mode = ?kernel.mode, "enforcing");
 
     tokio::select! {
@@ -69,15 +74,37 @@ fn listen(paths: &Paths) -> Result<UnixListener> {
     let _ = fs::remove_file(&path);
     let listener = UnixListener::bind(&path)
         .with_context(|| format!("cannot listen at {}", path.display()))?;
-    fs::set_permissions(&path, fs::Permissions::from_mode(0o600))?;
+    // Approvers need no root. The API lets them do only what their keys sign.
+    fs::set_permissions(&path, fs::Permissions::from_mode(0o666))?;
     Ok(listener)
 }
 
 async fn relay_diagnostics(kernel: Arc<Kernel>) -> Result<()> {
-    let mut logger = crate::sys::readable(kernel.diagnostics()?)?;
+    let mut logger = sys::watch(kernel.diagnostics()?, Interest::READABLE)?;
     loop {
         let mut ready = logger.readable_mut().await?;
         ready.get_inner_mut().flush();
         ready.clear_ready();
+    }
+}
+
+/// The kernel's walk stays inside one file system, so each new mount in a marked tree needs marks.
+/// The first round covers what was mounted while no daemon ran.
+async fn follow_mounts(flows: Rc<Flows>) -> Result<()> {
+    let (table, mut known) =
+        (sys::watch(fs::File::open(mounts::TABLE)?, Interest::PRIORITY)?, HashSet::new());
+    loop {
+        let mounted: HashSet<_> = mounts::table()?
+            .into_iter()
+            .map(|mount| (mount.id, mount.device, mount.point))
+            .collect();
+        let new: Vec<_> = mounted.difference(&known).map(|(.., point)| point.clone()).collect();
+        if !new.is_empty()
+            && let Err(error) = flows.cover_mounts(new).await
+        {
+            tracing::warn!("cannot mark a new mount: {error:#}");
+        }
+        known = mounted;
+        table.ready(Interest::PRIORITY).await?.clear_ready();
     }
 }

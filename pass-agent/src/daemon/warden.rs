@@ -15,43 +15,51 @@ use pass_common::{
     abi::{Alert, AlertEvent, Handle, NAMESPACES_PER_SESSION, Ring},
     action::{Action, Destination},
     host::Host,
+    record::Text,
 };
 use tokio::{
-    io::unix::AsyncFd,
-    sync::{mpsc, oneshot},
-    task::{JoinHandle, spawn_blocking, spawn_local},
+    io::{Interest, unix::AsyncFd},
+    sync::mpsc,
+    task::{JoinHandle, JoinSet, spawn_blocking, spawn_local},
     time::{sleep, timeout},
 };
 
-use super::reaper::{self, Reaper};
+use super::{
+    mappings,
+    reaper::{self, Reaper},
+    webhook,
+};
 use crate::{
-    api,
+    api::{self, Flows},
     config::Config,
-    engine::{Jobs, Notice},
+    engine::Notice,
     kernel::{Kernel, RingReader},
     resolver::Resolver,
-    sys::{cgroup, netns::Namespace},
+    sys::{self, cgroup, netns::Namespace},
 };
 
 /// In a session's word for [`Alert::Crowded`]: we froze it. A later daemon must thaw it.
 const FROZEN: u64 = 2;
 /// A log that takes none of a session's receipts for this long is not slow but broken.
 const STALLED: Duration = Duration::from_secs(5);
-/// How long `present` waits for the addresses of names that were looked up before their pass.
-const LOOKUP_PATIENCE: Duration = Duration::from_secs(2);
+/// How long a reply waits for the addresses of newly granted names, or for mappings to be gone.
+const PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Warden {
     kernel: Arc<Kernel>,
+    flows: Rc<Flows>,
     resolver: Rc<Resolver>,
     reaper: Reaper,
-    notices: mpsc::UnboundedSender<Notice>,
     ours: Arc<Namespace>,
     sessions: RefCell<HashMap<Handle, Place>>,
 }
 
 /// Where a session's processes and sockets are.
 struct Place {
+    id: Text,
     cgroup: PathBuf,
+    /// The tasks that serve its API. Dropping them closes their sockets.
+    api: JoinSet<()>,
     namespaces: Vec<Arc<Namespace>>,
     /// The inodes of those in which the resolver listens.
     served: Vec<u64>,
@@ -59,20 +67,19 @@ struct Place {
 
 impl Warden {
     pub fn start(
-        kernel: Arc<Kernel>,
-        jobs: Jobs,
+        flows: Rc<Flows>,
         config: Config,
-        notices: mpsc::UnboundedSender<Notice>,
         mut inbox: mpsc::UnboundedReceiver<Notice>,
     ) -> Result<Rc<Self>> {
-        let alerts = crate::sys::readable(kernel.ring("ALERTS")?)?;
+        let kernel = flows.planner.kernel.clone();
+        let alerts = sys::watch(kernel.ring("ALERTS")?, Interest::READABLE)?;
         let warden = Rc::new(Self {
-            resolver: Resolver::new(kernel.clone(), jobs, config)?,
+            resolver: Resolver::new(kernel.clone(), flows.jobs.clone(), config)?,
             reaper: Reaper::start(kernel.clone())?,
             ours: Arc::new(Namespace::ours()?),
             sessions: RefCell::default(),
             kernel,
-            notices,
+            flows,
         });
         // These are the notices of the engine's recovery.
         while let Ok(notice) = inbox.try_recv() {
@@ -91,13 +98,13 @@ impl Warden {
     }
 
     async fn follow_notices(self: Rc<Self>, mut inbox: mpsc::UnboundedReceiver<Notice>) {
-        let (mut lookups, mut seconds) =
+        let (mut pending, mut seconds) =
             (Vec::new(), tokio::time::interval(Duration::from_secs(1)));
         seconds.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
             let has_sessions = !self.sessions.borrow().is_empty();
             tokio::select! {
-                Some(notice) = inbox.recv() => self.handle(notice, &mut lookups),
+                Some(notice) = inbox.recv() => self.handle(notice, &mut pending),
                 _ = seconds.tick(), if has_sessions => self.resolver.tick(),
                 else => return,
             }
@@ -120,10 +127,12 @@ impl Warden {
         }
     }
 
-    fn handle(self: &Rc<Self>, notice: Notice, lookups: &mut Vec<JoinHandle<()>>) {
+    fn handle(self: &Rc<Self>, notice: Notice, pending: &mut Vec<JoinHandle<()>>) {
         match notice {
-            Notice::Opened { session, cgroup, runner } => {
+            Notice::Opened { session, id, cgroup, runner } => {
                 let place = Place {
+                    id,
+                    api: JoinSet::new(),
                     cgroup: cgroup.path,
                     namespaces: vec![self.ours.clone()],
                     served: Vec::new(),
@@ -141,8 +150,8 @@ impl Warden {
                 grant,
                 action: Action::Net(Destination { host: Host::Pattern(pattern), .. }),
             } => {
-                lookups.retain(|lookup| !lookup.is_finished());
-                lookups.extend(self.resolver.granted(session, grant, &pattern));
+                pending.retain(|task| !task.is_finished());
+                pending.extend(self.resolver.granted(session, grant, &pattern));
             }
             Notice::Settled {
                 session,
@@ -152,17 +161,26 @@ impl Warden {
                 self.resolver.settled(session, grant, &pattern);
             }
             Notice::Granted { .. } | Notice::Settled { .. } => {}
+            Notice::Unmapped { session, cgroup, live, ended } => {
+                let kernel = self.kernel.clone();
+                pending.push(spawn_blocking(move || {
+                    mappings::kill_holders(&kernel, session, &cgroup, &live, &ended)
+                }));
+            }
+            Notice::Review { url, signed } => {
+                drop(spawn_local(webhook::notify(self.flows.clone(), url, signed)))
+            }
             Notice::Cut { session } => self.sweep(session),
             Notice::Dialled { session, name } => self.resolver.dialled(session, name),
             Notice::Barrier(done) => {
-                let lookups = std::mem::take(lookups);
+                let pending = std::mem::take(pending);
                 spawn_local(async move {
                     let all = async {
-                        for lookup in lookups {
-                            let _ = lookup.await;
+                        for task in pending {
+                            let _ = task.await;
                         }
                     };
-                    let _ = timeout(LOOKUP_PATIENCE, all).await;
+                    let _ = timeout(PATIENCE, all).await;
                     done.send(())
                 });
             }
@@ -221,7 +239,12 @@ impl Warden {
             if let Some(namespace) = known.filter(|_| serve && !place.served.contains(&inode)) {
                 let resolv_conf = PathBuf::from(format!("/proc/{thread}/root/etc/resolv.conf"));
                 match self.resolver.listen(session, namespace, &resolv_conf) {
-                    Ok(()) => {
+                    Ok(listener) => {
+                        place.api.spawn_local(api::serve_session(
+                            self.flows.clone(),
+                            listener,
+                            place.id.to_string(),
+                        ));
                         place.served.push(inode);
                         self.kernel.session(session).wait_until_boot_ns.set(0);
                     }
@@ -270,13 +293,6 @@ impl Warden {
 }
 
 impl api::Node for Warden {
-    async fn catch_up(&self) {
-        let (done, caught_up) = oneshot::channel();
-        if self.notices.send(Notice::Barrier(done)).is_ok() {
-            let _ = caught_up.await;
-        }
-    }
-
     async fn drain(&self, session: Handle) {
         let namespaces = self.sessions.borrow().get(&session).map(|place| place.namespaces.clone());
         let kernel = self.kernel.clone();

@@ -14,6 +14,8 @@ use pass_common::{
 use super::spelling::Spelling;
 use crate::text;
 
+pub const PROTECTED: &str = "the path is protected, so only a pass that names it would do";
+
 /// `name` is the host that was dialled, and `text` what followed the event in its ring.
 pub fn receipt(event: &Event, name: Option<&str>, text: &[u8], spelling: &Spelling) -> Receipt {
     let operation =
@@ -83,7 +85,7 @@ pub fn receipt(event: &Event, name: Option<&str>, text: &[u8], spelling: &Spelli
             matches!(operation, Operation::Connect | Operation::Send).then_some(bound_by);
     } else if operation >= Operation::Read {
         let refused = paths().nth(port as usize).filter(|_| outcome <= Outcome::BytesSpent);
-        receipt.needs = refused.and_then(|path| needs_for_file(operation, outcome, path));
+        receipt.needs = refused.and_then(|path| needs_for_file(operation, path));
     } else if outcome <= Outcome::BytesSpent || offered.is_some() {
         match needs(operation, &receipt.target) {
             Some(Ok(action)) => receipt.needs = Some(action),
@@ -110,13 +112,11 @@ fn needs(operation: Operation, target: &str) -> Option<Result<Action, ActionErro
     }
 }
 
-/// A protected file that later runs unconfined has no suggestion, because writing it amounts to that.
-fn needs_for_file(operation: Operation, outcome: Outcome, path: String) -> Option<Action> {
+fn needs_for_file(operation: Operation, path: String) -> Option<Action> {
     let scope = |suffix| format!("{path}{suffix}").parse().ok().filter(|_| !path.ends_with('*'));
     match operation {
         Operation::Read => scope("").map(Action::Read),
         Operation::Exec => scope("").map(|path| Action::Exec(Program::new(path))),
-        _ if outcome == Outcome::Protected => None,
         // The name need not exist, before or after.
         Operation::Create | Operation::Remove | Operation::Rename | Operation::Link => {
             scope("*").map(Action::Write)
@@ -131,7 +131,7 @@ fn detail(outcome: Outcome, name: Option<&str>) -> Option<String> {
         Outcome::OtherName => {
             return Some(format!("the TLS server name is not {}", name.unwrap_or("the pass's")));
         }
-        Outcome::Protected => "the path is protected, so only a pass that names it would do",
+        Outcome::Protected => PROTECTED,
         Outcome::OtherArguments => "the arguments are not those of the pass",
         Outcome::Pinned => "that would move or replace something protected",
         Outcome::Sealed => "a pass is bound to this program's hash",

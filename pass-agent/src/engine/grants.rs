@@ -4,6 +4,8 @@ use anyhow::Result;
 use pass_common::{
     abi::{Handle, Scope},
     action::Action,
+    path::PathScope,
+    reason::Reason,
     record::{Lease, Record, Settlement},
     state::Grant,
 };
@@ -26,7 +28,8 @@ impl Engine {
                 self.end_grant(handle);
                 continue;
             }
-            if installed {
+            if grant.is_for_tool() {
+            } else if installed {
                 let granted =
                     Notice::Granted { session, grant: handle, action: grant.lease.action };
                 self.effects.extend([Effect::Renew(handle), Effect::Notify(granted)]);
@@ -76,7 +79,10 @@ impl Engine {
         let grant = &self.state.grants[&handle];
         let early =
             renewable_until(grant).map_or(0, |_| self.renewal_period().as_nanos() as u64 / 2);
-        self.timers.insert((grant.deadline_boot_ns.saturating_sub(early), handle));
+        self.timers.insert((
+            grant.expires_boot_ns.saturating_sub(early).min(grant.deadline_boot_ns),
+            handle,
+        ));
     }
 
     pub(super) fn run_timers(&mut self, now_boot_ns: u64) {
@@ -98,9 +104,16 @@ impl Engine {
                 None if lapsed => drop(self.end_grant(handle)),
                 None => drop(self.timers.insert((grant.deadline_boot_ns, handle))),
                 Some(until) => {
-                    if let Err(refusal) = self.renew(handle, until) {
-                        tracing::warn!("cannot renew a pass yet: {refusal}");
-                        self.timers.insert((now_boot_ns + SECOND, handle));
+                    match self.renew(handle, until) {
+                        Ok(()) => {}
+                        // The mandate or a credential has run out, which ends the chain.
+                        Err(refusal) if lapsed && refusal.reason != Reason::ReceiptUnavailable => {
+                            drop(self.end_grant(handle))
+                        }
+                        Err(refusal) => {
+                            tracing::warn!("cannot renew a pass yet: {refusal}");
+                            self.timers.insert((now_boot_ns + SECOND, handle));
+                        }
                     }
                     if lapsed {
                         self.notify(Notice::Cut { session });
@@ -115,12 +128,33 @@ impl Engine {
         let (slot, grant) = (self.kernel.grant(handle), &self.state.grants[&handle]);
         if self.slots.holds(handle) {
             slot.deadline_boot_ns.set(0);
-            self.mappers.extend((slot.mapped.get() != 0).then_some(grant.lease.session));
+            if let Some(path) = written(grant)
+                .filter(|_| self.kernel.session(grant.lease.session).has_mapped.get() != 0)
+            {
+                self.unmapped.entry(grant.lease.session).or_default().push(path);
+            }
         }
         if grant.lease.action.is_metered() && self.slots.spent(handle, grant).0 > 0 {
             self.notify(Notice::Cut { session: grant.lease.session });
         }
         self.begin_ending(Ending::Grant(handle))
+    }
+
+    pub(super) fn announce_unmapped(&mut self) {
+        for (handle, ended) in std::mem::take(&mut self.unmapped) {
+            let Some(session) = self.state.sessions.get(&handle) else { continue };
+            let live = session
+                .grants
+                .iter()
+                .filter(|grant| !self.is_ending.contains(grant))
+                .filter_map(|grant| written(&self.state.grants[grant]));
+            self.notify(Notice::Unmapped {
+                session: handle,
+                cgroup: session.opening.cgroup.path.clone(),
+                live: live.collect(),
+                ended,
+            });
+        }
     }
 
     pub(super) fn settle(&mut self, handle: Handle) {
@@ -147,4 +181,11 @@ fn renewable_until(grant: &Grant) -> Option<u64> {
         .lease
         .renew_until_boot_ns
         .filter(|until| *until > grant.deadline_boot_ns + 2 * MILLISECOND)
+}
+
+fn written(grant: &Grant) -> Option<PathScope> {
+    match &grant.lease.action {
+        Action::Write(path) | Action::Stream(path) => Some(path.clone()),
+        _ => None,
+    }
 }

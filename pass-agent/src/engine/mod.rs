@@ -3,20 +3,23 @@
 //! It runs on a thread of its own. Each turn takes all waiting jobs and kernel receipts and pays
 //! for one flush. Only what takes authority away goes to the maps first.
 
+mod authority;
 mod describe;
 mod grants;
 mod jobs;
-mod mappings;
+mod minting;
 mod passes;
 mod receipts;
+mod reviews;
 mod sessions;
 mod slots;
 mod spelling;
 mod views;
 
 use std::{
-    collections::{BTreeSet, HashMap, HashSet, VecDeque},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque},
     os::fd::AsFd as _,
+    path::PathBuf,
     sync::Arc,
 };
 
@@ -27,17 +30,21 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use pass_common::{
     abi::{Handle, Name, Scope, SessionKey},
     action::Action,
-    record::{Cgroup, Gap, Record, Start},
+    path::PathScope,
+    record::{Cgroup, Gap, Record, Start, Text},
     state::State,
+    statement::Statement,
     verifier::Verifier,
 };
-use tokio::sync::{mpsc::UnboundedSender, oneshot};
+use tokio::sync::{mpsc::UnboundedSender, oneshot, watch};
 
-use self::{jobs::Inbox, slots::Slots, spelling::Spelling};
 pub use self::{
+    describe::PROTECTED,
     jobs::Jobs,
-    passes::{Presented, draft},
+    minting::draft,
+    passes::{Step, Verified},
 };
+use self::{jobs::Inbox, slots::Slots, spelling::Spelling};
 use crate::{
     config::{Config, Paths},
     kernel::{Kernel, RingReader, Table},
@@ -69,7 +76,7 @@ pub struct Engine {
     config: Config,
     config_version: Option<[i64; 4]>,
     key: SigningKey,
-    verifier: Verifier,
+    verifier: watch::Sender<Arc<Verifier>>,
     node: String,
 
     inbox: Inbox,
@@ -82,8 +89,8 @@ pub struct Engine {
     /// state once their last receipts have been read.
     ending: VecDeque<(Ending, [u64; 2])>,
     is_ending: HashSet<Handle>,
-    /// Sessions that have lost a grant under which they mapped a file.
-    mappers: BTreeSet<Handle>,
+    /// The paths that sessions which have mapped files may no longer write.
+    unmapped: BTreeMap<Handle, Vec<PathScope>>,
     next_ring_read: u64,
     next_housekeeping: u64,
     has_lingering_links: bool,
@@ -94,6 +101,7 @@ pub struct Engine {
 pub enum Notice {
     Opened {
         session: Handle,
+        id: Text,
         cgroup: Cgroup,
         runner: Option<u32>,
     },
@@ -118,6 +126,18 @@ pub enum Notice {
     Dialled {
         session: Handle,
         name: u32,
+    },
+    /// The session may have mapped files under the `ended` grants.
+    Unmapped {
+        session: Handle,
+        cgroup: PathBuf,
+        live: Vec<PathScope>,
+        ended: Vec<PathScope>,
+    },
+    /// A review item has opened, and this webhook is to be told.
+    Review {
+        url: String,
+        signed: Statement,
     },
     /// Answer once all earlier notices have taken effect.
     Barrier(oneshot::Sender<()>),
@@ -149,7 +169,7 @@ impl Engine {
         notices: UnboundedSender<Notice>,
     ) -> Result<(Self, Jobs)> {
         let key = keys::ensure_node(&paths)?;
-        let (log, state) = Log::open(&paths.log(), key.clone(), config.segment_size, Timestamp::now()).with_context(|| {
+        let (log, state) = Log::open(&paths.log(), key.clone(), config.segment_size.0, Timestamp::now()).with_context(|| {
             let log = paths.log();
             format!("cannot continue the log in {}; restore it from a copy, or run `unload` and move it away together with node.key and node.pub.pem", log.display())
         })?;
@@ -162,6 +182,7 @@ impl Engine {
                 kernel: kernel.clone(),
                 paths: paths.clone(),
                 stand_ins: config.stand_in_v4,
+                approved_adapters: config.approved_adapters.clone().into(),
             },
             spelling: Spelling::new()?,
             slots: Slots::new(kernel.clone())?,
@@ -171,7 +192,7 @@ impl Engine {
             names: kernel.table("NAMES")?,
             kernel,
             config_version: sys::file_version(&paths.config),
-            verifier: keys::verifier(&config, key.verifying_key())?,
+            verifier: watch::Sender::new(Arc::new(keys::verifier(&config, key.verifying_key())?)),
             node: format!(
                 "{:012x}",
                 pass_common::canonical::Digest::of(key.verifying_key()).short() >> 16
@@ -185,7 +206,7 @@ impl Engine {
             timers: BTreeSet::new(),
             ending: VecDeque::new(),
             is_ending: HashSet::new(),
-            mappers: BTreeSet::new(),
+            unmapped: BTreeMap::new(),
             next_ring_read: 0,
             next_housekeeping: 0,
             has_lingering_links: true,
@@ -213,6 +234,10 @@ impl Engine {
 
     pub fn planner(&self) -> Planner {
         self.planner.clone()
+    }
+
+    pub fn verifier(&self) -> watch::Receiver<Arc<Verifier>> {
+        self.verifier.subscribe()
     }
 
     pub fn stop(&mut self) {
@@ -246,7 +271,7 @@ impl Engine {
             version: env!("CARGO_PKG_VERSION").into(),
             mode: self.kernel.mode,
             instance,
-            horizon_boot_ns: sys::boot_ns() + self.config.max_lifetime.as_nanos() as u64,
+            horizon_boot_ns: sys::boot_ns() + self.config.max_lifetime.0.as_nanos() as u64,
         }));
     }
 
@@ -299,7 +324,7 @@ impl Engine {
 
         if self.log.is_due_for_rotation() {
             let now = sys::now();
-            self.state.nonces.prune(now.wall, now.boot_ns);
+            self.state.prune(now);
             self.log.rotate(&self.state, now.wall)?;
         }
         Ok(())
@@ -307,9 +332,7 @@ impl Engine {
 
     /// A crash after the flush leaves the maps behind the log, and recovery catches them up.
     fn commit(&mut self) -> Result<()> {
-        std::mem::take(&mut self.mappers)
-            .into_iter()
-            .for_each(|session| self.kill_mappers(session));
+        self.announce_unmapped();
         self.log.flush()?;
         self.release_rings();
         for effect in std::mem::take(&mut self.effects) {

@@ -4,8 +4,9 @@ use std::collections::HashSet;
 
 use jiff::{SignedDuration, Timestamp};
 use pass_common::{
-    abi::{Event, Handle, Name, REPEAT_BITS, Ring, SessionKey},
+    abi::{Event, Handle, Name, Operation, Outcome, REPEAT_BITS, Ring, SessionKey},
     decision::Now,
+    reason::Reason,
     record::{CommitResult, Gap, Receipt, Record},
 };
 
@@ -101,31 +102,26 @@ impl Engine {
 
     /// Records what the resolver does for a session. `grant` is the one that allows it.
     /// Returns false if it has no receipt, and so must not happen.
-    pub fn record_for(&mut self, session: Handle, grant: Handle, mut receipt: Receipt) -> bool {
+    pub fn record_for(&mut self, session: Handle, grant: Handle, receipt: Receipt) -> bool {
         let allowed =
             receipt.commit_result == CommitResult::Denied || self.kernel.can_spend(session, grant);
         if !(allowed && self.log.has_room()) {
             return false;
         }
-        self.name_pass(&mut receipt, grant, 0);
-        self.record_receipt(Timestamp::now(), session, receipt);
+        self.record_receipt(Timestamp::now(), session, (grant, 0), receipt);
         true
     }
 
+    /// The grant comes with the nonce that the kernel noted, or 0.
     pub(super) fn record_receipt(
         &mut self,
         time: Timestamp,
         session: Handle,
+        (grant, nonce): (Handle, u64),
         mut receipt: Receipt,
     ) {
-        receipt.receipt_sequence = self.state.receipts + 1;
         receipt.mode = self.kernel.mode;
-        if let Some(session) = self.state.sessions.get(&session) {
-            let binding = &session.opening.binding;
-            (receipt.session, receipt.mode) = (Some(session.id.clone()), session.opening.mode);
-            receipt.policy_digest = binding.policy_digest.as_deref().map(Into::into);
-            receipt.state_digest = binding.state_digest.as_deref().map(Into::into);
-        }
+        self.state.complete(&mut receipt, session, grant, nonce);
         self.record_at(time, Record::Receipt(receipt));
     }
 
@@ -133,8 +129,20 @@ impl Engine {
         let name = (event.name != 0)
             .then(|| self.names.get(SessionKey { session: event.session, id: event.name.into() }));
         let name = name.flatten().map(|Name { text, len }| text::from_bytes(&text[..len as usize]));
+        if !text.is_empty() && event.operation != Operation::Connect as u8 {
+            let runner =
+                self.state.sessions.get(&event.session).and_then(|session| session.opening.runner);
+            self.spelling
+                .learn(event.to.address.0, [event.process.pid as u32].into_iter().chain(runner));
+        }
         let mut receipt = describe::receipt(event, name.as_deref(), text, &self.spelling);
-        self.name_pass(&mut receipt, event.grant, event.nonce);
+        if let Some(needed) = receipt.needs.as_ref().filter(|_| receipt.reason == Reason::NoPass) {
+            receipt.review_id = self.review_denial(
+                event.session,
+                needed,
+                event.outcome == Outcome::Protected as u8,
+            );
+        }
         receipt.ring_position = Some(self.rings[ring as usize].position());
 
         let repeats = self
@@ -145,16 +153,12 @@ impl Engine {
         receipt.count =
             repeats.map_or(1, |repeats| (repeats.swap(0) & ((1 << REPEAT_BITS) - 1)).max(1));
         let age = SignedDuration::from_nanos(now.boot_ns.wrapping_sub(event.time_boot_ns) as i64);
-        self.record_receipt(now.wall.checked_sub(age).unwrap_or(now.wall), event.session, receipt);
-    }
-
-    fn name_pass(&self, receipt: &mut Receipt, grant: Handle, nonce: u64) {
-        if let Some(grant) = self.state.grants.get(&grant) {
-            let pass = grant.pass_with(nonce);
-            (receipt.pass_id, receipt.nonce) =
-                (Some(pass.pass_id.clone()), Some(pass.nonce.clone()));
-            (receipt.action_hash, receipt.base) = (Some(grant.lease.action_hash), grant.lease.base);
-        }
+        self.record_receipt(
+            now.wall.checked_sub(age).unwrap_or(now.wall),
+            event.session,
+            (event.grant, event.nonce),
+            receipt,
+        );
     }
 }
 

@@ -9,7 +9,6 @@ use std::{
 use anyhow::{Context as _, Result, bail, ensure};
 use pass_common::{
     abi::{Handle, SESSION_SLOTS},
-    canonical::Digest,
     pass::{Binding, Holder},
     reason::Reason,
     record::{Cgroup, Change, Mode, Opening, Record, SessionChange},
@@ -19,8 +18,8 @@ use pass_common::{
 use super::{Effect, Ending, Engine, Notice};
 use crate::{
     kernel::MAX_LEVELS,
-    plan::SessionPlan,
-    protocol::{Closed, OpenSession, SessionView},
+    plan::MandatePlan,
+    protocol::{Denials, OpenSession, SessionView},
     sys::{self, cgroup, process},
 };
 
@@ -29,10 +28,12 @@ impl Engine {
     pub fn open_session(
         &mut self,
         request: OpenSession,
-        plan: SessionPlan,
+        plan: MandatePlan,
         caller: u32,
     ) -> Result<SessionView> {
-        let OpenSession { name, cgroup, mode, agent, principal, workspace, grants, .. } = request;
+        let OpenSession { name, cgroup, mode, agent, principal, workspace, protected, .. } =
+            request;
+        let mandate = &plan.policy.mandate;
         let handle = self.free_session_handle()?;
         let random = u128::from_ne_bytes(sys::random());
         let id = state::session_id(&self.node, random, handle);
@@ -40,12 +41,12 @@ impl Engine {
         self.check_name(&name)?;
         let binding = Binding {
             holder: Holder {
-                agent_id: Some(agent.unwrap_or_else(|| name.clone())),
-                principal_id: principal,
+                agent_id: Some(agent.or(mandate.actor.clone()).unwrap_or_else(|| name.clone())),
+                principal_id: mandate.subject.clone().or(principal),
                 workspace_id: workspace,
                 runtime_session_id: Some(id.to_string()),
             },
-            policy_digest: Some(Digest::of_value(&grants)?.to_string()),
+            policy_digest: None,
             state_digest: Some("active".into()),
             epoch: Some("1".into()),
         };
@@ -55,7 +56,8 @@ impl Engine {
             None => self.make_cgroup(&format!("{name}-{:x}", handle.0))?,
         };
 
-        let opening = Opening { name, mode, cgroup, binding, predicates: BTreeMap::new(), runner };
+        let opening =
+            Opening { name, mode, cgroup, binding, predicates: BTreeMap::new(), runner, protected };
         self.record(Record::Session(Box::new(SessionChange {
             session: id,
             handle,
@@ -65,29 +67,30 @@ impl Engine {
         self.kernel.session(handle).clear();
         self.fill_session_slot(handle);
         self.effects.push(Effect::OpenSession(handle));
+        self.attach(handle, plan.policy.clone());
         let protected = self.kernel.marks().add(&self.kernel, handle, &plan.protections);
         let mut grants = plan.grants.into_iter();
-        let granted = protected.and_then(|()| {
-            Ok(grants.try_for_each(|(request, is_base, plan)| {
-                self.grant(handle, request, is_base, plan)
-            })?)
-        });
+        let granted =
+            protected.and_then(|()| Ok(grants.try_for_each(|grant| self.grant(handle, grant))?));
         granted.inspect_err(|_| self.close(handle))?;
         Ok(self.view(handle))
     }
 
     /// Closing a closed session is harmless.
-    pub fn close_session(&mut self, name: &str) -> Result<Closed> {
+    pub fn close_session(&mut self, name: &str) -> Result<Denials> {
         let (handle, _) = self.session_named(name)?;
         self.close(handle);
-        self.drain_rings();
-        self.record_lost_denials();
-        let Session { id, denials, other_denials, .. } = &self.state.sessions[&handle];
-        let closed =
-            Closed { id: id.clone(), denials: denials.clone(), other_denials: *other_denials };
+        let closed = self.denials(name)?;
         self.tend_session(handle);
         self.sync();
         Ok(closed)
+    }
+
+    pub fn denials(&mut self, name: &str) -> Result<Denials> {
+        self.drain_rings();
+        self.record_lost_denials();
+        let (_, Session { id, denials, other_denials, .. }) = self.session_named(name)?;
+        Ok(Denials { id: id.clone(), denials: denials.clone(), other_denials: *other_denials })
     }
 
     pub(super) fn session_named(&self, name: &str) -> Result<(Handle, &Session)> {
@@ -125,7 +128,7 @@ impl Engine {
         let Opening { cgroup, runner, .. } = session.opening.clone();
         self.kernel.set_levels(&self.levels());
         self.cgroups.insert(cgroup.id, handle)?;
-        self.notify(Notice::Opened { session: handle, cgroup, runner });
+        self.notify(Notice::Opened { session: handle, id: session.id.clone(), cgroup, runner });
         Ok(())
     }
 
@@ -215,8 +218,7 @@ impl Engine {
                 "the node holds {limit} sessions (max_sessions); end one, and remove its cgroup"
             )
         })?;
-        Reason::ReceiptUnavailable
-            .when(!self.log.has_room(), || "the log's disk is full; free some space")?;
+        self.require_room()?;
         // In turn, like grant slots. The last slot is the self-test's.
         let mut taken = [false; SESSION_SLOTS - 1];
         self.state.sessions.keys().for_each(|handle| taken[handle.slot() as usize] = true);

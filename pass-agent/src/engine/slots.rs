@@ -82,7 +82,7 @@ impl Slots {
     ) -> Result<()> {
         let (slot, chain) = (self.kernel.grant(handle), self.chains.entry(scope).or_default());
         slot.generation.set(if grant.lease.base { abi::Grant::BASE } else { grant.generation });
-        slot.mapped.set(0);
+
         slot.deadline_boot_ns.set(grant.deadline_boot_ns);
         slot.nonce.set(grant.pass.short_nonce());
         slot.uses.set(grant.lease.uses);

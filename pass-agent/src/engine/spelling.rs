@@ -1,6 +1,7 @@
 //! Paths as the user would spell them. The kernel gives them from the root of their file system.
 
 use std::{
+    collections::HashMap,
     ffi::OsStr,
     fs::File,
     os::{fd::AsFd as _, unix::ffi::OsStrExt as _},
@@ -18,11 +19,17 @@ pub struct Spelling {
     /// Signals each change of the table.
     watch: File,
     table: Vec<Mount>,
+    /// Mounts of other namespaces, by device and id. `None` for one that could not be found.
+    foreign: HashMap<[u64; 2], Option<Mount>>,
 }
 
 impl Spelling {
     pub fn new() -> std::io::Result<Self> {
-        Ok(Self { watch: File::open(mounts::TABLE)?, table: mounts::table()? })
+        Ok(Self {
+            watch: File::open(mounts::TABLE)?,
+            table: mounts::table()?,
+            foreign: HashMap::new(),
+        })
     }
 
     pub fn follow_mounts(&mut self) {
@@ -33,12 +40,32 @@ impl Spelling {
         }
     }
 
+    /// Looks for a mount that is not ours in the tables of these processes.
+    pub fn learn(&mut self, mount @ [device, id]: [u64; 2], pids: impl Iterator<Item = u32>) {
+        if id != 0
+            && !self.table.iter().any(|ours| ours.id == id)
+            && !self.foreign.contains_key(&mount)
+        {
+            if self.foreign.len() >= 4096 {
+                self.foreign.clear();
+            }
+            let mut tables = pids.flat_map(|pid| {
+                mounts::table_at(&format!("/proc/{pid}/mountinfo")).unwrap_or_default()
+            });
+            self.foreign
+                .insert(mount, tables.find(|theirs| (theirs.device, theirs.id) == (device, id)));
+        }
+    }
+
     /// Goes through the mount that was used, or else through the first that shows the file.
     pub fn path(&self, [device, mount_id]: [u64; 2], inside: &[u8]) -> String {
         let inside = Path::new(OsStr::from_bytes(if inside.is_empty() { b"/" } else { inside }));
+        let theirs =
+            self.foreign.iter().filter(|([of, _], _)| *of == device).flat_map(|(_, mount)| mount);
         let showing = self
             .table
             .iter()
+            .chain(theirs)
             .filter(|mount| mount.device == device && inside.starts_with(&mount.root));
         let Some(mount) = showing.min_by_key(|mount| mount.id != mount_id) else {
             return text::from_bytes(inside.as_os_str().as_bytes());

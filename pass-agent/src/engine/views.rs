@@ -9,7 +9,22 @@ use crate::protocol::{GrantView, SessionView, Status};
 impl Engine {
     pub fn status(&mut self, malformed_dns: u64) -> Status {
         self.read_rings();
+        let (metrics, now) = (self.state.metrics.clone(), jiff::Timestamp::now());
+        let (slow, share) = (metrics.slow.values().sum::<u64>(), |part: u64, rest: u64| {
+            (part + rest > 0).then(|| part as f64 / (part + rest) as f64)
+        });
+        let reviews = self.state.sessions.values().flat_map(|session| session.reviews.values());
         Status {
+            open_reviews: reviews
+                .filter(|review| review.status(now) == pass_common::review::Status::Open)
+                .count(),
+            fast_path_coverage: share(metrics.committed, slow),
+            zero_wait_ratio: share(
+                metrics.committed.saturating_sub(metrics.waited),
+                metrics.waited,
+            ),
+            receipt_emission: share(metrics.committed + slow + metrics.blocked, metrics.unrecorded),
+            slow_lane_reasons: metrics.slow,
             enforcing: true,
             mode: self.kernel.mode,
             pid: std::process::id(),
@@ -55,6 +70,10 @@ impl Engine {
             cgroup: session.opening.cgroup.path.clone(),
             mode: session.opening.mode,
             open: session.open,
+            mandate: session.policy.as_ref().and_then(|policy| policy.mandate.id()),
+            home: session.opening.protected.homes.first().cloned(),
+            predicates: session.opening.predicates.clone(),
+            drift: session.drift,
             binding: session.opening.binding.clone(),
             grants: grants.into_iter().map(|grant| self.grant_view(grant)).collect(),
             base: base.into_iter().map(|grant| self.grant_view(grant)).collect(),
@@ -64,6 +83,7 @@ impl Engine {
     fn grant_view(&self, handle: Handle) -> GrantView {
         let grant = &self.state.grants[&handle];
         let (lease, (uses, bytes)) = (&grant.lease, self.slots.spent(handle, grant));
+        let uses = if grant.is_for_tool() { grant.uses_spent } else { uses };
         GrantView {
             pass_id: grant.pass.pass_id.clone(),
             grant: lease.action.clone(),

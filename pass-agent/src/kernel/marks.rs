@@ -78,6 +78,10 @@ impl MarkTable {
         Ok(())
     }
 
+    pub fn flags(&self, session: Handle, key: u64) -> u64 {
+        self.sessions.get(&session).and_then(|marks| marks.0.get(&key)).map_or(0, |mark| mark.flags)
+    }
+
     pub fn forget(&mut self, session: Handle) {
         for id in self.sessions.remove(&session).unwrap_or_default().0.into_keys() {
             self.table.remove(SessionKey { session, id });

@@ -68,7 +68,7 @@ impl Kernel {
             pins,
             asking_identity: Mutex::new(()),
         };
-        kernel.control().receipt_room.set(config.receipt_room);
+        kernel.control().receipt_room.set(config.receipt_room.0);
         kernel.ensure_own_cgroup()?;
         self_test::run(&mut kernel)?;
         Ok(kernel)

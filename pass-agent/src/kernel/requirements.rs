@@ -43,9 +43,9 @@ pub fn check(paths: &Paths) -> Vec<Check> {
         (
             "sock_diag",
             false,
-            Diag::open()
-                .map(|_| "available".into())
-                .map_err(|e| format!("{e}; boot a kernel with CONFIG_INET_DIAG_DESTROY")),
+            Diag::open().map(|_| "available".into()).map_err(|e| {
+                format!("{e}; boot a kernel with CONFIG_SOCK_DIAG and CONFIG_INET_DIAG_DESTROY")
+            }),
         ),
         ("bpf_lsm", true, lsm()),
         (

@@ -11,7 +11,10 @@ use std::{
 use anyhow::{Context as _, Result};
 use pass_common::chain::Head;
 
-pub use self::{reader::for_each_line, writer::Log};
+pub use self::{
+    reader::{for_each_line, read_lines},
+    writer::Log,
+};
 
 const HEAD: &str = "head.json";
 const OPEN: &str = "jsonl";

@@ -44,10 +44,7 @@ pub fn for_each_line(directory: &Path, mut each: impl FnMut(&str) -> Result<()>)
 
 /// A crash tears the last line, and a power cut can also leave zeroes where data had not landed.
 /// Both end the lines, and make this return true.
-pub(super) fn read_lines(
-    file: impl Read,
-    mut each: impl FnMut(&str) -> Result<()>,
-) -> Result<bool> {
+pub fn read_lines(file: impl Read, mut each: impl FnMut(&str) -> Result<()>) -> Result<bool> {
     let (mut reader, mut line) = (BufReader::with_capacity(256 << 10, file), Vec::new());
     loop {
         line.clear();

@@ -122,11 +122,7 @@ impl<'a> Marker<'a> {
         while let Some(name) = names.next() {
             path.push(name);
             let Ok(file) = path.symlink_metadata() else { return };
-            if let Ok(target) = if file.is_symlink() {
-                fs::read_link(&path)
-            } else {
-                Err(std::io::ErrorKind::Other.into())
-            } {
+            if let Some(target) = file.is_symlink().then(|| fs::read_link(&path).ok()).flatten() {
                 return self.follow(
                     &path.with_file_name("").join(target).join(names.as_path()),
                     flags,

@@ -6,29 +6,30 @@ mod marker;
 mod program;
 mod project;
 mod protected;
+mod session;
 
 use std::{
-    os::unix::fs::FileTypeExt as _,
+    fs::File,
+    os::unix::fs::{FileTypeExt as _, OpenOptionsExt as _},
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 use ipnet::{IpNet, Ipv4Net};
 use pass_common::{
     abi::*,
     action::{Action, Destination, Transport},
     host::Host,
     path::{PathScope, Program},
-    reason::Reason,
     record::Mode,
 };
 
 use self::marker::Marker;
+pub use self::session::{Footing, MandatePlan, Origin, PlannedGrant, Trees};
 use crate::{
     config::Paths,
     kernel::{Kernel, Marks},
-    protocol::{GrantRequest, OpenSession},
 };
 
 #[derive(Clone)]
@@ -36,12 +37,14 @@ pub struct Planner {
     pub kernel: Arc<Kernel>,
     pub paths: Paths,
     pub stand_ins: Ipv4Net,
+    pub approved_adapters: Arc<[String]>,
 }
 
 pub struct Plan {
     /// Its session is left open.
     pub scope: Scope,
     pub marks: Marks,
+    pub insight: Insight,
 }
 
 /// An action, and whom it is planned for.
@@ -53,16 +56,23 @@ pub struct Subject {
     pub is_base: bool,
 }
 
-/// All that a session starts with.
-pub struct SessionPlan {
-    pub protections: Marks,
-    pub grants: Vec<(GrantRequest, bool, Plan)>,
+/// What a path's spelling does not tell.
+#[derive(Clone, Copy, Default)]
+pub struct Insight {
+    pub has_symlink: bool,
+    pub is_protected: bool,
+}
+
+impl Insight {
+    pub fn is_indirect(self) -> bool {
+        self.has_symlink || self.is_protected
+    }
 }
 
 impl Planner {
     /// Whether planning this action takes long enough to hold up the engine.
     pub fn reads_files(action: &Action) -> bool {
-        !matches!(action, Action::Net(_) | Action::Listen(_) | Action::Devices)
+        !matches!(action, Action::Net(_) | Action::Listen(_) | Action::Devices | Action::Tool(_))
     }
 
     /// Fails if this node cannot enforce the action.
@@ -72,7 +82,18 @@ impl Planner {
             *mode == Mode::Full || action.is_metered(),
             "--network-only governs TCP and UDP alone; leave out --{flag}"
         );
-        let mut marker = Marker::new(&self.kernel);
+        let (mut marker, insight) = (Marker::new(&self.kernel), self.inspect(*session, action)?);
+        if insight.has_symlink
+            && !is_base
+            && let Action::Read(path) | Action::Write(path) = action
+        {
+            // An earlier session could have planted the link, to lead this pass elsewhere.
+            let real = self.locate(path)?.path;
+            bail!(
+                "{path} goes through a symlink to {}; if that is what you mean, name it",
+                real.display()
+            );
+        }
         let object = |kind, key| Scope::object(Handle::NONE, kind, key, 0);
         let scope = match action {
             Action::Net(destination) => self.network_scope(destination)?,
@@ -80,14 +101,19 @@ impl Planner {
             Action::Unix(socket) => object(ScopeKind::Unix, self.unix_key(socket.as_str())?),
             Action::Devices => object(ScopeKind::Devices, 0),
             Action::Stream(path) => {
-                object(ScopeKind::Stream, self.kernel.identify(Path::new(path.as_str()))?.key)
+                let file =
+                    File::options().read(true).custom_flags(libc::O_PATH).open(path.as_str())?;
+                object(ScopeKind::Stream, self.kernel.identify_open(&file)?.key)
             }
+            Action::Tool(_) => bail!("the kernel does not see a tool's actions"),
             Action::Read(path) => object(ScopeKind::Read, marker.grant(&self.locate(path)?, 0)?),
             Action::Write(path) => {
                 let place = self.locate(path)?;
-                if !is_base && place.prefix.is_none() && place.path.is_dir() {
-                    project::protect_all(&mut marker, &place.path);
-                }
+                place
+                    .trees()
+                    .iter()
+                    .filter(|_| !is_base)
+                    .for_each(|tree| project::protect_all(&mut marker, tree));
                 object(
                     ScopeKind::Write,
                     marker.grant(&place, if *is_base { Mark::PRIVATE } else { 0 })?,
@@ -100,51 +126,38 @@ impl Planner {
                 program::scope(&mut marker, *session, program, &self.locate(&program.path)?)?
             }
         };
-        Ok(Plan { scope, marks: marker.finish() })
+        Ok(Plan { scope, marks: marker.finish(), insight })
     }
 
-    /// Adds the base passes that every session has, and plans each grant.
-    pub fn plan_session(&self, request: &OpenSession) -> Result<SessionPlan> {
-        let OpenSession { mode, grants, .. } = request;
-        let mut base = request.base.clone();
-        let mut marker = Marker::new(&self.kernel);
-        if *mode == Mode::Full {
-            ensure!(
-                self.kernel.mode == Mode::Full,
-                "the daemon runs with --network-only; pass that flag here too, or restart the daemon without it"
-            );
-            let names_programs =
-                grants.iter().any(|request| matches!(request.grant, Action::Exec(_)));
-            base.push(Action::Devices);
-            base.extend((!names_programs).then(|| Action::Exec(Program::any())));
-            protected::protect_defaults(&mut marker, &self.paths, request)?;
-        } else {
-            let denies = request.deny_read.len() + request.deny_write.len();
-            ensure!(
-                denies == 0,
-                "--network-only governs TCP and UDP alone; leave out --deny-read and --deny-write"
-            );
-        }
-        let base = base
-            .into_iter()
-            .map(|grant| (GrantRequest { grant, uses: None, bytes: None, ttl_ms: None }, true));
-        let plan = |(request, is_base): (GrantRequest, bool)| {
-            let subject = Subject {
-                session: Handle::NONE,
-                mode: *mode,
-                action: request.grant.clone(),
-                is_base,
-            };
-            let plan = self.plan(&subject).map_err(|error| {
-                Reason::InvalidExecutionContext.because(format_args!("{error:#}"))
-            })?;
-            Ok((request, is_base, plan))
+    /// Takes a look at the action's path, and changes nothing.
+    pub fn inspect(&self, session: Handle, action: &Action) -> Result<Insight> {
+        let (spelled, prefix) = match (action, action.path()) {
+            (_, Some(scope)) => scope
+                .prefix()
+                .map_or((scope.as_str(), None), |(directory, start)| (directory, Some(start))),
+            (Action::Unix(socket), _) if socket.as_str().starts_with('/') => {
+                (socket.as_str(), None)
+            }
+            _ => return Ok(Insight::default()),
         };
-        let grants = base
-            .chain(grants.iter().map(|request| (request.clone(), false)))
-            .map(plan)
-            .collect::<Result<_>>()?;
-        Ok(SessionPlan { protections: marker.finish(), grants })
+        let real = self.real_path(spelled)?;
+        let file = self.kernel.identify_for(session, &real)?;
+        // A prefix names the entry that is spelled just like it, and the kernel knows some by name.
+        let names_protected = |start: &str| {
+            let entry =
+                self.kernel.control().entry_key(file.key, self.kernel.hash_name(start.as_bytes()));
+            start.starts_with('.')
+                || spelled.contains("/.git")
+                || self.kernel.marks().flags(session, entry) & Mark::PROTECTIONS != 0
+                || self
+                    .kernel
+                    .identify_for(session, &real.join(start))
+                    .is_ok_and(|named| named.is_protected)
+        };
+        Ok(Insight {
+            has_symlink: has_movable_link(Path::new(spelled)),
+            is_protected: file.is_protected || prefix.is_some_and(names_protected),
+        })
     }
 
     fn network_scope(&self, Destination { transport, host, port }: &Destination) -> Result<Scope> {
@@ -204,4 +217,30 @@ struct Located<'a> {
     path: PathBuf,
     /// If it stands for the names in that directory that start with this.
     prefix: Option<&'a str>,
+}
+
+impl Located<'_> {
+    /// The directories that it covers whole.
+    fn trees(&self) -> Vec<PathBuf> {
+        let Some(start) = self.prefix else {
+            return self.path.is_dir().then(|| self.path.clone()).into_iter().collect();
+        };
+        let entries = std::fs::read_dir(&self.path).into_iter().flatten().flatten();
+        let named = entries
+            .filter(|entry| entry.file_name().as_encoded_bytes().starts_with(start.as_bytes()));
+        named
+            .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+            .map(|entry| entry.path())
+            .collect()
+    }
+}
+
+/// Whether the path goes through a symlink other than the system's own, such as /bin or /var/run.
+fn has_movable_link(path: &Path) -> bool {
+    let is_systems = |link: &Path| {
+        link.parent()
+            .and_then(Path::to_str)
+            .is_some_and(|parent| matches!(parent, "/" | "/var" | "/usr" | "/home"))
+    };
+    path.ancestors().any(|start| start.is_symlink() && !is_systems(start))
 }

@@ -1,15 +1,9 @@
 //! Passes for programs, which may bind a program's content and its arguments.
 
-use std::{
-    fs::File,
-    io::{BufRead as _, BufReader},
-    os::unix::fs::MetadataExt as _,
-    time::Duration,
-};
+use std::{fs::File, os::unix::fs::MetadataExt as _, time::Duration};
 
 use anyhow::{Result, ensure};
 use pass_common::{abi::*, canonical::Digest, path::Program};
-use sha2::{Digest as _, Sha256};
 
 use super::{Located, marker::Marker};
 use crate::kernel::{Kernel, Marks};
@@ -79,7 +73,7 @@ fn checked_version(
         }
         let before = kernel.identify_open(&file)?;
         ensure!(!before.has_writers, "{shown} is open for writing; try again once it is closed");
-        let found = hash(&file)?;
+        let found = crate::sys::hash(&file)?;
         ensure!(
             found == *expected,
             "{shown} has the SHA-256 {found}, and the pass is for {expected}"
@@ -99,15 +93,4 @@ fn checked_version(
     verify()?;
     kernel.marks().add(kernel, session, &seal)?;
     verify()
-}
-
-fn hash(mut file: &File) -> Result<Digest> {
-    std::io::Seek::rewind(&mut file)?;
-    let (mut reader, mut hasher) = (BufReader::with_capacity(256 << 10, file), Sha256::new());
-    while let chunk @ [_, ..] = reader.fill_buf()? {
-        let len = chunk.len();
-        hasher.update(chunk);
-        reader.consume(len);
-    }
-    Ok(Digest(hasher.finalize().into()))
 }

@@ -6,11 +6,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Result, ensure};
-use pass_common::abi::Mark;
+use pass_common::{abi::Mark, record::Protected};
 
 use super::{marker::Marker, project};
-use crate::{config::Paths, protocol::OpenSession};
+use crate::config::Paths;
 
 /// Credential stores and browser profiles.
 const SECRET_IN_HOME: &str = ".ssh .gnupg .aws .azure .kube .oci .docker/config.json .netrc .npmrc .pypirc .pgpass .my.cnf \
@@ -40,7 +39,7 @@ pub fn of_daemon(paths: &Paths) -> [PathBuf; 4] {
     [paths.state.clone(), paths.run.clone(), paths.pins(), paths.config.with_file_name("")]
 }
 
-pub fn protect_defaults(marker: &mut Marker, paths: &Paths, request: &OpenSession) -> Result<()> {
+pub fn protect_defaults(marker: &mut Marker, paths: &Paths, request: &Protected) {
     for own in of_daemon(paths) {
         marker.protect(&own, Mark::NO_READ | Mark::FOR_GOOD);
     }
@@ -52,21 +51,13 @@ pub fn protect_defaults(marker: &mut Marker, paths: &Paths, request: &OpenSessio
         protect_each(marker, &home, SECRET_IN_HOME, RUN_FROM_HOME);
         project::protect_settings(marker, &home);
     }
-    for (list, flags) in
-        [(&request.deny_read, Mark::NO_READ), (&request.deny_write, Mark::NO_WRITE)]
+    if let Ok(directory) = Path::new("/dev/shm")
+        .canonicalize()
+        .map_err(Into::into)
+        .and_then(|path| marker.kernel.identify(&path))
     {
-        for path in list {
-            ensure!(
-                path.prefix().is_none(),
-                "{path} is a prefix; --deny-read and --deny-write take a file or a directory"
-            );
-            marker.protect(Path::new(path.as_str()), flags);
-        }
-    }
-    if let Ok(directory) = marker.kernel.identify(Path::new("/dev/shm")) {
         marker.flag(directory.key, Mark::SHARED_MEMORY);
     }
-    Ok(())
 }
 
 fn protect_each(marker: &mut Marker, base: &Path, secret: &str, run_later: &str) {
@@ -76,7 +67,7 @@ fn protect_each(marker: &mut Marker, base: &Path, secret: &str, run_later: &str)
 }
 
 /// File permissions keep a user out of other homes. They do not keep root out.
-fn homes(request: &OpenSession) -> BTreeSet<PathBuf> {
+pub fn homes(request: &Protected) -> BTreeSet<PathBuf> {
     let others = request
         .any_user
         .then(|| fs::read_dir("/home").ok())

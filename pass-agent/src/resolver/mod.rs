@@ -32,7 +32,7 @@ use self::{
     hosts::Hosts,
     upstream::Upstream,
 };
-use crate::{config::Config, engine::Jobs, kernel::Kernel};
+use crate::{config::Config, engine::Jobs, kernel::Kernel, protocol::INTERNAL_HOST};
 
 /// Names that were looked up before their pass came, and are resolved as it is admitted. Any
 /// others are resolved when they are next looked up or dialled.
@@ -156,6 +156,17 @@ impl Resolver {
         search: &search::SearchList,
         name: &str,
     ) -> Result<Answer, u32> {
+        // The range's first address is no name's, and the kernel takes it for the API. A search
+        // list's guesses at that name must fail, as for any other that the session may reach.
+        if let Some(rest) =
+            name.strip_prefix(INTERNAL_HOST).filter(|rest| rest.is_empty() || rest.starts_with('.'))
+        {
+            return Ok(if rest.is_empty() {
+                Answer::StandIn(0, false)
+            } else {
+                Answer::NoSuchName
+            });
+        }
         let mut book = book.borrow_mut();
         let covered = book.covering(name).is_some();
         if !covered && search.is_expansion(&mut book, name) {

@@ -12,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use bytemuck::Zeroable as _;
 use hickory_proto::{
     op::{Message, MessageType, OpCode, ResponseCode},
@@ -52,34 +52,43 @@ struct Server {
 
 impl Resolver {
     /// Serves a session in one more namespace. `resolv_conf` is the file that clients there read.
+    /// Returns the listener that the session's connections to the API come to.
     pub fn listen(
         self: &Rc<Self>,
         session: Handle,
         namespace: &Namespace,
         resolv_conf: &Path,
-    ) -> Result<()> {
-        let Some(book) = self.book(session) else { return Ok(()) };
+    ) -> Result<TcpListener> {
+        let book = self.book(session).context("the session has ended")?;
         let [v4, v6] = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()];
-        let (udp_v4, udp_v6, tcp_v4, tcp_v6) = namespace.enter(|| {
+        let (udp_v4, udp_v6, tcp_v4, tcp_v6, api) = namespace.enter(|| {
             Ok((
                 bind(v4, Type::DGRAM)?,
                 bind(v6, Type::DGRAM).ok(),
                 bind(v4, Type::STREAM)?,
                 bind(v6, Type::STREAM).ok(),
+                bind(v4, Type::STREAM)?,
             ))
         })?;
         let (id, mut tables) = (netns::cookie(&udp_v4)?, self.tables.borrow_mut());
         let sockets = [Some(udp_v4), udp_v6, Some(tcp_v4), tcp_v6];
-        let port =
-            |socket: &Option<Socket>| Some(socket.as_ref()?.local_addr().ok()?.as_socket()?.port());
-        let ports = bytemuck::cast(sockets.each_ref().map(|socket| port(socket).unwrap_or(0)));
+        let port = |socket: Option<&Socket>| {
+            socket
+                .and_then(|socket| socket.local_addr().ok()?.as_socket())
+                .map_or(0, |address| address.port())
+        };
+        let [udp_v4, udp_v6, tcp_v4, tcp_v6] =
+            sockets.each_ref().map(|socket| port(socket.as_ref()));
+        let ports = ResolverPorts { udp_v4, udp_v6, tcp_v4, tcp_v6, api: port(Some(&api)) };
+        let tag = Tag { session, state: Tag::RESOLVER, ..Tag::zeroed() };
+        tables.tags.set(&api, tag)?;
 
         let search = SearchList::read(&[&self.config.resolv_conf, resolv_conf]);
         let server = Rc::new(Server { resolver: self.clone(), book, search });
         let mut listeners = self.listeners.borrow_mut();
         let listeners = listeners.entry(session).or_default();
         for socket in sockets.into_iter().flatten() {
-            tables.tags.set(&socket, Tag { session, state: Tag::RESOLVER, ..Tag::zeroed() })?;
+            tables.tags.set(&socket, tag)?;
             if socket.r#type()? == Type::DGRAM {
                 listeners
                     .tasks
@@ -91,7 +100,8 @@ impl Resolver {
             }
         }
         listeners.namespaces.push(id);
-        tables.resolvers.insert(SessionKey { session, id }, ports)
+        tables.resolvers.insert(SessionKey { session, id }, ports)?;
+        Ok(TcpListener::from_std(api.into())?)
     }
 
     pub(super) fn stop_listening(&self, session: Handle) {
@@ -241,7 +251,7 @@ fn bind(address: IpAddr, kind: Type) -> io::Result<Socket> {
     socket.attach_filter(&MARKED_ONLY)?;
     socket.bind(&address.into())?;
     if kind == Type::STREAM {
-        socket.listen(AT_ONCE as i32)?;
+        socket.listen(256)?;
     }
     Ok(socket)
 }

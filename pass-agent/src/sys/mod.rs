@@ -6,11 +6,15 @@ pub mod mounts;
 pub mod netns;
 pub mod process;
 
-use std::os::fd::{AsFd, AsRawFd};
+use std::{
+    io::{BufRead as _, BufReader},
+    os::fd::{AsFd, AsRawFd},
+};
 
 use jiff::Timestamp;
 use nix::time::ClockId;
-use pass_common::decision::Now;
+use pass_common::{canonical::Digest, decision::Now};
+use sha2::{Digest as _, Sha256};
 use tokio::io::{Interest, unix::AsyncFd};
 
 /// The clock that the kernel programs judge deadlines by.
@@ -29,10 +33,10 @@ pub fn random<const N: usize>() -> [u8; N] {
     bytes
 }
 
-/// Lets tokio wait until `source`, which owns its descriptor and never swaps it, can be read.
-pub fn readable<T: AsFd + AsRawFd>(source: T) -> std::io::Result<AsyncFd<T>> {
+/// Lets tokio wait for `source`, which owns its descriptor and never swaps it.
+pub fn watch<T: AsFd + AsRawFd>(source: T, interest: Interest) -> std::io::Result<AsyncFd<T>> {
     // SAFETY: `AsFd` shows that the descriptor is open, and `source` keeps it until it is dropped.
-    Ok(unsafe { AsyncFd::register_with_interest(source, Interest::READABLE) }?)
+    Ok(unsafe { AsyncFd::register_with_interest(source, interest) }?)
 }
 
 /// Changes whenever a file is edited or replaced. `None` if it is absent.
@@ -40,4 +44,16 @@ pub fn file_version(path: &std::path::Path) -> Option<[i64; 4]> {
     use std::os::unix::fs::MetadataExt as _;
     let file = path.metadata().ok()?;
     Some([file.ino() as i64, file.size() as i64, file.ctime(), file.ctime_nsec()])
+}
+
+/// The SHA-256 of a whole file.
+pub fn hash(mut file: &std::fs::File) -> std::io::Result<Digest> {
+    std::io::Seek::rewind(&mut file)?;
+    let (mut reader, mut hasher) = (BufReader::with_capacity(256 << 10, file), Sha256::new());
+    while let chunk @ [_, ..] = reader.fill_buf()? {
+        let len = chunk.len();
+        hasher.update(chunk);
+        reader.consume(len);
+    }
+    Ok(Digest(hasher.finalize().into()))
 }

@@ -26,7 +26,11 @@ pub struct Mount {
 }
 
 pub fn table() -> io::Result<Vec<Mount>> {
-    let text = fs::read(TABLE)?;
+    table_at(TABLE)
+}
+
+pub fn table_at(path: &str) -> io::Result<Vec<Mount>> {
+    let text = fs::read(path)?;
     Ok(text.split(|byte| *byte == b'\n').filter_map(parse).collect())
 }
 

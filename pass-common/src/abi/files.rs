@@ -54,6 +54,10 @@ impl Mark {
     pub const SHARED_MEMORY: u64 = 1 << 9;
     /// Something unreadable lies on a name below, so a read must look closer.
     pub const GUARDS_READS: u64 = 1 << 10;
+    /// Running this or anything below it takes a pass that names it.
+    pub const NO_EXEC: u64 = 1 << 11;
+
+    pub const PROTECTIONS: u64 = Self::NO_READ | Self::NO_WRITE | Self::NO_EXEC;
 }
 
 /// A set of keys that may hold a few more than were put in. It spares most map lookups.
@@ -83,6 +87,10 @@ impl Filter {
 #[repr(C)]
 #[derive(Default)]
 pub struct Identity {
+    /// Set by the daemon: whose marks to follow.
+    pub session: Word,
+    /// The flags of the marks on the way to the file.
+    pub flags: Word,
     pub key: Word,
     pub entry: Word,
     pub parent: Word,

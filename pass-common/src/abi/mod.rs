@@ -101,6 +101,12 @@ pub struct Session {
     pub wait_until_boot_ns: Word,
     /// For denials still in the ring: a hash above [`REPEAT_BITS`] bits that count repeats.
     pub repeats: [Word; 16],
+    /// Non-zero once it has mapped a file for writing.
+    pub has_mapped: Word,
+    /// Its shared-memory files and checkouts in the `OWNERS` map.
+    pub owned: Word,
+    /// Hashes of opens that have paid their use as a creation. The file may turn out to exist.
+    pub paid_opens: [Word; 8],
     /// The grants behind files that were lately written: each with itself XOR the file's hash.
     pub open_files: [[Word; 2]; 16],
     /// The keys of files that have a [`Mark`].
@@ -117,11 +123,13 @@ impl Session {
             &self.pending,
             &self.alerted,
             &self.repeats,
+            &self.paid_opens,
             self.open_files.as_flattened(),
             &self.marked.0,
             &self.marked_for_reads.0,
         ];
-        let words = [&self.handle, &self.lost, &self.wait_until_boot_ns];
+        let words =
+            [&self.handle, &self.lost, &self.has_mapped, &self.owned, &self.wait_until_boot_ns];
         words.into_iter().chain(lists.into_iter().flatten()).for_each(|word| word.set(0));
     }
 }
@@ -147,8 +155,6 @@ pub struct Grant {
     pub next: Word,
     /// Non-zero if a connection must open with a ClientHello.
     pub needs_tls: Word,
-    /// Set by the kernel once a file was mapped for writing under this grant.
-    pub mapped: Word,
     pub scope: [Word; 4],
 }
 
@@ -224,8 +230,8 @@ impl Scope {
 }
 
 const _: () = {
-    assert!(size_of::<Control>() == 104);
-    assert!(size_of::<Session>() == 2544);
-    assert!(size_of::<Grant>() == 104);
+    assert!(size_of::<Control>() == 120);
+    assert!(size_of::<Session>() == 2624);
+    assert!(size_of::<Grant>() == 96);
     assert!(size_of::<Scope>() == 32);
 };

@@ -10,7 +10,7 @@ use super::{Handle, Process};
 pub const NAME_SLOTS: usize = 1 << 19;
 /// Network namespaces in which one session can look names up.
 pub const NAMESPACES_PER_SESSION: usize = 16;
-/// The packet mark on a session's DNS queries. Its resolver takes no packet without it.
+/// The packet mark on a session's DNS queries and API calls. The daemon takes none without it.
 pub const RESOLVER_MARK: u32 = 0x53;
 /// The upper half of every IPv6 stand-in: inside global unicast space, but allocated to nobody.
 pub const STAND_IN_V6: u64 = 0x2000_7061_7373_0000;
@@ -118,12 +118,12 @@ impl Tag {
     pub const FRESH: u8 = 0;
     /// Connected to the session itself.
     pub const LOCAL: u8 = 1;
-    /// Connected to the session's resolver.
+    /// Connected to the session's resolver or API.
     pub const LOOKUP: u8 = 2;
     pub const GRANTED: u8 = 3;
     /// A packet was dropped. TCP would send it again, so the socket is never revived.
     pub const DEAD: u8 = 4;
-    /// The daemon's resolver socket for this session.
+    /// One of the daemon's sockets for this session.
     pub const RESOLVER: u8 = 5;
     /// A standard stream that the session was given.
     pub const STREAM: u8 = 6;
@@ -186,6 +186,8 @@ pub struct ResolverPorts {
     pub udp_v6: u16,
     pub tcp_v4: u16,
     pub tcp_v6: u16,
+    /// Where the API answers, over TCP and IPv4.
+    pub api: u16,
 }
 
 const _: () = {

@@ -8,6 +8,7 @@ use pass_common::abi::{FIELDS, Field, Offsets, Process};
 
 pub const EPERM: i32 = 1;
 pub const EACCES: i32 = 13;
+pub const EXDEV: i32 = 18;
 pub const EPIPE: i32 = 32;
 pub const EPROTONOSUPPORT: i32 = 93;
 pub const EAFNOSUPPORT: i32 = 97;

@@ -9,7 +9,7 @@ use super::{
 use crate::programs::{
     gate::{self, Intent, Search},
     maps,
-    sys::{EACCES, Kernel},
+    sys::{EACCES, EXDEV, Kernel},
 };
 
 const COMMITTED: u64 = Outcome::Committed as u64;
@@ -65,9 +65,8 @@ pub fn kind_of(inode: Kernel) -> u16 {
 /// Pipes, sockets, memfds and other files that have no name in any mount.
 #[inline(always)]
 pub fn is_nameless(dentry: Kernel) -> bool {
-    const KERNMOUNT_OR_NOUSER: u64 = 1 << 22 | 1 << 31;
-    dentry.get::<Kernel>(Field::DentrySuper).get::<u64>(Field::SuperFlags) & KERNMOUNT_OR_NOUSER
-        != 0
+    const NOUSER: u64 = 1 << 31;
+    dentry.get::<Kernel>(Field::DentrySuper).get::<u64>(Field::SuperFlags) & NOUSER != 0
 }
 
 #[inline(always)]
@@ -104,8 +103,13 @@ impl Access {
         let outcome = decide(self, trail);
         if outcome != COMMITTED {
             deny_access(self, trail, outcome, 0);
-        } else if self.operation == Operation::Create && trail.short_name == trail::GIT {
-            owners::set(trail.entry, Some(self.session));
+        } else if self.arriving == DIRECTORY && trail.short_name == trail::GIT {
+            owners::claim(trail.entry, self.session);
+        } else if self.operation == Operation::Remove
+            && trail.parent_flags & Mark::SHARED_MEMORY != 0
+            && self.file.inode.at(Field::InodeLinks).read::<u32>() == 1
+        {
+            owners::give_up(trail.key, self.session);
         }
         trail.release();
         if outcome == COMMITTED { 0 } else { EACCES }
@@ -115,13 +119,15 @@ impl Access {
     #[inline(always)]
     pub fn judge_both(&mut self, old: Place, new: Place, exchange: bool) -> i32 {
         let Some(trail) = Trail::claim(self.session) else { return EACCES };
-        let kind_at = |place: Place| kind_of(place.dentry.get(Field::DentryInode));
+        let kind_at =
+            |place: Place| trail::inode_of(place.dentry).at(Field::InodeMode).read::<u16>() >> 12;
         self.intent = Intent::Peek;
 
         trail.trace(old);
         self.look_at(old.dentry);
         self.arriving = if exchange { kind_at(new) } else { 0 };
         let (old_outcome, old_grant) = (decide(self, trail), self.grant);
+        let was_private = trail.flags & Mark::PRIVATE;
         trail.trace(new);
         self.look_at(new.dentry);
         self.arriving = kind_at(old);
@@ -129,10 +135,22 @@ impl Access {
         if old_outcome != COMMITTED {
             outcome = old_outcome;
         } else if outcome == COMMITTED {
+            // A link would keep the file writable once its own pass has ended, and no name is
+            // special in the temporary directory. Tools copy instead, as between file systems.
+            let is_link = self.operation == Operation::Link;
+            if is_link && old_grant != self.grant || was_private != trail.flags & Mark::PRIVATE {
+                trail.release();
+                return EXDEV;
+            }
             outcome = pay(self, trail, self.grant.0);
         }
         if outcome == COMMITTED && old_grant != self.grant {
             outcome = pay(self, trail, old_grant.0);
+            // Files that are open for writing have just come under another pass.
+            maps::session(self.session)
+                .iter()
+                .flat_map(|session| &session.open_files)
+                .for_each(|[grant, _]| grant.set(0));
         }
         if outcome != COMMITTED {
             deny_access(self, trail, outcome, (old_outcome == COMMITTED).into());
@@ -143,12 +161,16 @@ impl Access {
 
     #[inline(always)]
     fn look_at(&mut self, dentry: Kernel) {
-        let inode: Kernel = dentry.get(Field::DentryInode);
+        let (inode, mut device, mut kind) = (trail::inode_of(dentry), 0, 0);
+        if !inode.is_null() {
+            let inode: Kernel = dentry.get(Field::DentryInode);
+            (device, kind) = (inode.get_or_zero(Field::InodeDevice), kind_of(inode));
+        }
         self.file = Facts {
-            inode: inode.untyped(),
+            inode,
             magic: magic_of(dentry),
-            device: inode.get_or_zero(Field::InodeDevice),
-            kind: kind_of(inode),
+            device,
+            kind,
             is_nameless: is_nameless(dentry),
             standing: Standing::Forbidden,
         };

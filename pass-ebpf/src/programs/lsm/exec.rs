@@ -134,11 +134,11 @@ verified_once! {
 #[inline(always)]
 fn spend(trail: &Trail, version: u64) -> Outcome {
     let search = trail.search(Operation::Exec);
-    search.cursor = [1, trail.grant_count, 1];
+    search.cursor = [1, trail.grant_count, (trail.flags & Mark::NO_EXEC == 0).into()];
     search.run(Intent::Spend, trail.text(), move |search| {
         let (key, bound_to) = if core::mem::take(&mut search.cursor[0]) != 0 {
             (trail.key, version)
-        } else if search.cursor[1] != 0 {
+        } else if search.cursor[1] > trail.first_for_exec {
             search.cursor[1] -= 1;
             (trail.grant(search.cursor[1]).unwrap_or(0), 0)
         } else if core::mem::take(&mut search.cursor[2]) != 0 {

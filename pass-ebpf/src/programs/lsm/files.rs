@@ -22,13 +22,18 @@ const PROT_EXEC: u32 = 4;
 
 hook!(file_open, |arguments| {
     const FMODE_CREATED: u32 = 1 << 20;
+    const O_CREAT: u32 = 0o100;
     const O_TRUNC: u32 = 0o1000;
     let Some(session) = confined() else { return 0 };
     let file = arguments.pointer(0);
     let (place, mode) = (Place::of_file(file), file.get::<u32>(Field::FileMode));
-    let writes = mode & FMODE_WRITE != 0 || file.get::<u32>(Field::FileFlags) & O_TRUNC != 0;
+    let flags: u32 = file.get(Field::FileFlags);
+    let writes = mode & FMODE_WRITE != 0 || flags & O_TRUNC != 0;
     let is_plain = !matches!(kind_of(file.get(Field::FileInode)), CHARACTER_DEVICE | BLOCK_DEVICE)
         && !matches!(access::magic_of(place.dentry), access::MQUEUE | access::BPF_FS);
+    // `path_mknod` also runs for an existing file that was not in the cache, and took the use.
+    let is_paid = flags & O_CREAT != 0
+        && payment(session, place.dentry).is_some_and(|(paid, hash)| paid.replace(hash, 0));
     if mode & FMODE_CREATED != 0 {
         // `path_mknod` has just judged the new file, and took the use.
         trail::note_created(session, place.dentry);
@@ -38,7 +43,8 @@ hook!(file_open, |arguments| {
         return 0;
     }
     let operation = if writes { Operation::Open } else { Operation::Read };
-    Access::new(session, operation, Intent::Spend).judge(place)
+    Access::new(session, operation, if is_paid { Intent::Continue } else { Intent::Spend })
+        .judge(place)
 });
 
 hook!(file_permission, |arguments| {
@@ -85,7 +91,14 @@ hook!(file_mprotect, |arguments| {
 
 hook!(path_mknod, |arguments| {
     let kind = (arguments.number(2) >> 12) as u16;
-    name(arguments, Operation::Create, if kind == 0 { REGULAR } else { kind })
+    let errno = name(arguments, Operation::Create, if kind == 0 { REGULAR } else { kind });
+    if errno == 0
+        && let Some((paid, hash)) =
+            confined().and_then(|session| payment(session, arguments.pointer(1)))
+    {
+        paid.set(hash);
+    }
+    errno
 });
 hook!(path_mkdir, |arguments| name(arguments, Operation::Create, DIRECTORY));
 hook!(path_symlink, |arguments| name(arguments, Operation::Create, SYMLINK));
@@ -128,19 +141,11 @@ hook!(inode_setattr, |arguments| {
     Access::new(session, operation, intent).judge(Place { dentry, mount: Kernel(0) })
 });
 
-hook!(inode_setxattr, |arguments| {
-    // io_uring can set an attribute under borrowed credentials too, so there only overlayfs's pass.
-    let has_ring = sys::current_task().get::<u64>(Field::TaskUring) != 0;
-    let is_overlays = || {
-        arguments.pointer(2).untyped().read::<[u64; 2]>()
-            == [trail::short(b"trusted."), trail::short(b"overlay.")]
-    };
-    change(arguments.pointer(1), || is_on_behalf() && (!has_ring || is_overlays()))
-});
-hook!(inode_removexattr, |arguments| change(arguments.pointer(1), is_on_behalf));
-hook!(inode_set_acl, |arguments| change(arguments.pointer(1), is_on_behalf));
-hook!(inode_remove_acl, |arguments| change(arguments.pointer(1), is_on_behalf));
-hook!(inode_file_setattr, |arguments| change(arguments.pointer(0), is_on_behalf));
+hook!(inode_setxattr, |arguments| change(arguments.pointer(1)));
+hook!(inode_removexattr, |arguments| change(arguments.pointer(1)));
+hook!(inode_set_acl, |arguments| change(arguments.pointer(1)));
+hook!(inode_remove_acl, |arguments| change(arguments.pointer(1)));
+hook!(inode_file_setattr, |arguments| change(arguments.pointer(0)));
 
 hook!(file_ioctl, ioctl);
 hook!(file_ioctl_compat, ioctl);
@@ -154,13 +159,18 @@ hook!(inode_unlink, |arguments| message_queue(arguments.pointer(1)));
 hook!(file_fcntl, |arguments| {
     let Some(control) = maps::control() else { return 0 };
     if arguments.pointer(2).0 != control.seed.get() {
-        return processes::may_set_owner(arguments.number(1), arguments.number(2));
+        return processes::may_control(
+            arguments.pointer(0),
+            arguments.number(1),
+            arguments.number(2),
+        );
     }
-    let Some(trail) = Trail::claim(Handle::NONE) else { return 0 };
+    let Some(trail) = Trail::claim(Handle(control.identity.session.get())) else { return 0 };
     let (file, identity) = (arguments.pointer(0), &control.identity);
     trail.trace(Place::of_file(file));
     if trail.too_deep == 0 {
         identity.key.set(trail.key);
+        identity.flags.set(trail.flags);
         identity.entry.set(trail.entry);
         identity.parent.set(trail.parent);
         identity.version.set(exec::version(file));
@@ -181,9 +191,21 @@ fn name(arguments: &Arguments, operation: Operation, arriving: u16) -> i32 {
 }
 
 #[inline(always)]
-fn change(dentry: Kernel, is_exempt: impl FnOnce() -> bool) -> i32 {
-    let Some(session) = confined().filter(|_| !is_exempt()) else { return 0 };
+fn change(dentry: Kernel) -> i32 {
+    let Some(session) = confined().filter(|_| !is_on_behalf()) else { return 0 };
     Access::new(session, Operation::Change, Intent::Spend).judge(Place { dentry, mount: Kernel(0) })
+}
+
+/// Where this thread's payment for opening a name is noted, and the note.
+#[inline(always)]
+fn payment(session: Handle, dentry: Kernel) -> Option<(&'static Word, u64)> {
+    let (control, session) = (maps::control()?, maps::session(session)?);
+    // SAFETY: takes no arguments.
+    let thread = unsafe { aya_ebpf::helpers::generated::bpf_get_current_pid_tgid() };
+    Some((
+        &session.paid_opens[thread as usize % session.paid_opens.len()],
+        control.mix(control.mix(0, thread), dentry.untyped().0),
+    ))
 }
 
 #[inline(always)]
@@ -203,7 +225,7 @@ fn is_layer(file: Kernel) -> bool {
 #[inline(always)]
 fn keep_writing(handle: Handle, file: Kernel, maps_it: bool) -> i32 {
     let place = Place::of_file(file);
-    if access::is_nameless(place.dentry) && access::magic_of(place.dentry) != access::MQUEUE {
+    if access::is_nameless(place.dentry) {
         return 0;
     }
     let (Some(control), Some(session)) = (maps::control(), maps::session(handle)) else {
@@ -215,7 +237,7 @@ fn keep_writing(handle: Handle, file: Kernel, maps_it: bool) -> i32 {
     let hash = control.mix(control.mix(0, place.dentry.untyped().0), number);
     let [known, check] = &session.open_files[sys::opaque(hash) as usize % session.open_files.len()];
 
-    let mut grant = Handle(known.get());
+    let grant = Handle(known.get());
     if check.get() != grant.0 ^ hash || gate::live(handle, grant).is_none() {
         if is_layer(file) {
             return 0;
@@ -224,12 +246,11 @@ fn keep_writing(handle: Handle, file: Kernel, maps_it: bool) -> i32 {
         if access.judge(place) != 0 {
             return sys::EACCES;
         }
-        grant = access.grant;
-        known.set(grant.0);
-        check.set(grant.0 ^ hash);
+        known.set(access.grant.0);
+        check.set(access.grant.0 ^ hash);
     }
-    if maps_it && let Some(grant) = maps::grant(grant).filter(|_| grant != Handle::NONE) {
-        grant.mapped.set(1);
+    if maps_it {
+        session.has_mapped.set(1);
     }
     0
 }
@@ -242,6 +263,9 @@ fn ioctl(arguments: &Arguments) -> i32 {
     const TIOCSETD: u32 = 0x5423;
     const TIOCSPTLCK: u32 = 0x4004_5431;
     const FIEMAP: u32 = 0xc020_660b;
+    const SET_ENCRYPTION_POLICY: u32 = 0x800c_6613;
+    /// btrfs makes, removes and sends snapshots, whose files no mark would reach.
+    const SNAPSHOTS: [u32; 5] = [0x9401, 0x940f, 0x9417, 0x9426, 0x943f];
     const PTMX: u32 = 5 << 20 | 2;
     let (file, command) = (arguments.pointer(0), arguments.number(1));
     let inode: Kernel = file.get(Field::FileInode);
@@ -258,14 +282,16 @@ fn ioctl(arguments: &Arguments) -> i32 {
         return 0;
     }
     // Requests that only return data, and the terminal's, which libc sends to any file.
-    let only_asks = command >> 30 == 2
+    let only_asks = command >> 30 == 2 && command != SET_ENCRYPTION_POLICY
         || command >> 8 & 0xff == u32::from(b'T')
         || command <= 2
         || command == FIEMAP;
     if matches!(command, TIOCSTI | TIOCLINUX | TIOCCONS | TIOCSETD) {
         forbid_to_all(Operation::Terminal)
+    } else if SNAPSHOTS.into_iter().any(|snapshot| snapshot == command & 0xffff) {
+        forbid_to_all(Operation::Mount)
     } else if only_asks || !matches!(kind_of(inode), REGULAR | DIRECTORY) {
-        processes::may_set_owner(command, u32::MAX)
+        processes::may_control(file, command, u32::MAX)
     } else {
         // Flags, clones, verity, encryption: all work on a file that is open only for reading.
         let Some(session) = confined().filter(|_| !is_layer(file)) else { return 0 };

@@ -2,7 +2,8 @@
 
 use pass_common::abi::Operation;
 
-use super::{Arguments, confined, forbid, forbid_to_all, owners};
+use super::{Arguments, confined, forbid, forbid_to_all, is_on_behalf, owners};
+use crate::programs::sys::EACCES;
 
 hook!(shm_alloc_security, note_maker);
 hook!(sem_alloc_security, note_maker);
@@ -13,11 +14,16 @@ hook!(shm_shmctl, must_own);
 hook!(sem_semctl, must_own);
 hook!(msg_queue_msgctl, must_own);
 
-// The kernel searches keyrings for itself, to open encrypted and remote files.
+// The right to search for a key is also the right to invalidate it. The kernel searches keyrings
+// in passing, so that refusal is not reported.
 hook!(key_permission, |arguments| {
     const VIEW: u32 = 1;
     const SEARCH: u32 = 4;
-    if matches!(arguments.number(2), VIEW | SEARCH) { 0 } else { forbid_to_all(Operation::Keyring) }
+    match arguments.number(2) {
+        VIEW => 0,
+        SEARCH => confined().filter(|_| !is_on_behalf()).map_or(0, |_| EACCES),
+        _ => forbid_to_all(Operation::Keyring),
+    }
 });
 
 #[inline(always)]

@@ -85,6 +85,9 @@ fn forbid_to_all(operation: Operation) -> i32 {
 /// the hooks have judged the same operation on the overlay.
 #[inline(always)]
 fn is_on_behalf() -> bool {
+    // An io_uring worker borrows the credentials that its submitter once had.
+    const IO_WORKER: u32 = 0x10;
     let task = sys::current_task();
     task.get::<u64>(Field::TaskCred) != task.get::<u64>(Field::TaskRealCred)
+        && task.get::<u32>(Field::TaskFlags) & IO_WORKER == 0
 }

@@ -14,6 +14,26 @@ pub fn set(key: u64, session: Option<Handle>) {
     };
 }
 
+/// Records a file of the session's. It can make any number, so it has a share of the map.
+#[inline(always)]
+pub fn claim(key: u64, handle: Handle) {
+    const SHARE: u64 = 4096;
+    if let Some(session) =
+        maps::session(handle).filter(|session| session.owned.get() < SHARE && !owns(handle, key))
+    {
+        session.owned.add(1);
+        set(key, Some(handle));
+    }
+}
+
+#[inline(always)]
+pub fn give_up(key: u64, handle: Handle) {
+    if let Some(session) = maps::session(handle).filter(|_| owns(handle, key)) {
+        session.owned.add(-1);
+        set(key, None);
+    }
+}
+
 #[inline(always)]
 pub fn owns(session: Handle, key: u64) -> bool {
     // SAFETY: the value is one word, which is read at once.

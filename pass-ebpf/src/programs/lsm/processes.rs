@@ -3,7 +3,7 @@
 use aya_ebpf::helpers::generated as helper;
 use pass_common::abi::*;
 
-use super::{Arguments, confined, forbid, forbid_to_all, owners};
+use super::{Arguments, access, confined, forbid, forbid_to_all, owners};
 use crate::programs::sys::{self, EPERM, Kernel};
 
 hook!(task_kill, |arguments| {
@@ -38,10 +38,15 @@ hook!(task_alloc, |arguments| {
     }
 });
 
+/// Judges an `fcntl`, or with `owner` all ones an ioctl.
+///
 /// A file's owner gets a signal of the caller's choosing when the file is ready. So the owner is
 /// nobody, the caller itself, or a process of a container, whose numbers reach no further.
 #[inline(always)]
-pub fn may_set_owner(command: u32, owner: u32) -> i32 {
+pub fn may_control(file: Kernel, command: u32, owner: u32) -> i32 {
+    const F_SETFL: u32 = 4;
+    const O_ASYNC: u32 = 0o20000;
+    const FIOASYNC: u32 = 0x5452;
     const F_SETOWN: u32 = 8;
     const F_SETOWN_EX: u32 = 15;
     const FIOSETOWN: u32 = 0x8901;
@@ -50,6 +55,12 @@ pub fn may_set_owner(command: u32, owner: u32) -> i32 {
     let is_self =
         || owner == 0 || u64::from(owner) == unsafe { helper::bpf_get_current_pid_tgid() } >> 32;
     let is_ioctl = owner == u32::MAX && matches!(command, FIOSETOWN | SIOCSPGRP);
+    // This makes a terminal's foreground processes its owner, whoever they are.
+    if (command == FIOASYNC || command == F_SETFL && owner & O_ASYNC != 0)
+        && access::kind_of(file.get(Field::FileInode)) == access::CHARACTER_DEVICE
+    {
+        return forbid_to_all(Operation::Signal);
+    }
     if !(is_ioctl || command == F_SETOWN_EX || command == F_SETOWN && !is_self()) {
         return 0;
     }

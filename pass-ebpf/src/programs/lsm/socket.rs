@@ -51,6 +51,11 @@ hook!(socket_post_create, |arguments| {
 hook!(socket_bind, must_be_own);
 hook!(socket_connect, must_be_own);
 hook!(socket_listen, must_be_own);
+hook!(socket_accept, must_be_own);
+hook!(socket_shutdown, |arguments| {
+    let foreign = confined().filter(|session| own_tag(arguments.pointer(0), *session).is_none());
+    foreign.map_or(0, |session| forbid(session, Operation::ForeignSocket, 0))
+});
 hook!(socket_sendmsg, |arguments| may_write(arguments.pointer(0)));
 
 // Joining a group makes the kernel itself send packets, which pass no egress program.

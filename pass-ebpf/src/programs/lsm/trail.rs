@@ -48,6 +48,7 @@ pub struct Trail {
     /// Grants before these are from above a protected path, and so do not name it.
     pub first_for_read: u64,
     pub first_for_write: u64,
+    pub first_for_exec: u64,
     pub too_deep: u64,
     /// Non-zero inside a `.git` that the session did not make, outside its objects and refs.
     pub in_git: u64,
@@ -117,6 +118,13 @@ fn has_stable_inodes(dentry: Kernel) -> bool {
     matches!(magic, 0xef53 | 0x0102_1994 | 0x5846_5342 | 0xf2f5_2010 | 0x2fc1_2fc1)
 }
 
+/// The inode of a dentry that may have none. Some verifiers take that pointer never to be null and
+/// delete a check of it, so it is read as a number.
+#[inline(always)]
+pub fn inode_of(dentry: Kernel) -> Kernel {
+    dentry.at(Field::DentryInode).read()
+}
+
 #[inline(always)]
 fn device_of(dentry: Kernel) -> u64 {
     dentry.get::<Kernel>(Field::DentrySuper).get::<u32>(Field::SuperDevice).into()
@@ -166,7 +174,7 @@ pub fn may_be_protected(session: Handle, dentry: Kernel) -> bool {
     clear.get() == 0
 }
 
-/// Notes that the session made this file, if it is POSIX shared memory.
+/// Notes that the session made this file, if it is POSIX shared memory or a `.git`.
 #[inline(always)]
 pub fn note_created(session: Handle, dentry: Kernel) {
     let (Some(control), device) = (maps::control(), device_of(dentry)) else { return };
@@ -174,7 +182,16 @@ pub fn note_created(session: Handle, dentry: Kernel) {
     if maps::lookup(&maps::MARKS, &SessionKey { session, id })
         .is_some_and(|mark| mark.flags & Mark::SHARED_MEMORY != 0)
     {
-        owners::set(inode_key(control, device, dentry), Some(session));
+        owners::claim(inode_key(control, device, dentry), session);
+    }
+    let name = dentry.at(Field::DentryName);
+    if name.get::<u32>(Field::NameLen) == 4
+        && u64::from(name.get::<Kernel>(Field::NameText).read::<u32>()) == GIT
+        && let Some(trail) = Trail::claim(session)
+    {
+        trail.trace(Place { dentry, mount: Kernel(0) });
+        owners::claim(trail.entry, session);
+        trail.release();
     }
 }
 
@@ -240,6 +257,7 @@ impl Trail {
     fn trace_dentry(&mut self, dentry: Kernel) {
         (self.own_flags, self.flags, self.grant_count, self.first_for_read, self.first_for_write) =
             (0, 0, 0, 0, 0);
+        self.first_for_exec = 0;
         (self.in_git, self.prefixes, self.above, self.too_deep) = (0, 0, [0; MAX_REACH], 1);
         (self.device, self.stable) = (device_of(dentry), has_stable_inodes(dentry).into());
         if self.text_len != 0 {
@@ -248,12 +266,17 @@ impl Trail {
         self.text_limit = self.text_len + PATH_ROOM;
         let (Some(control), trail) = (maps::control(), core::ptr::from_mut(self)) else { return };
 
+        let exists = !inode_of(dentry).is_null();
         climb(dentry, move |dentry, index, is_root| {
             // SAFETY: this program alone holds the trail, and the caller waits for the loop.
             let trail = unsafe { &mut *trail };
             let name = dentry.at(Field::DentryName);
             trail.levels[index as usize % MAX_DEPTH] = Level {
-                key: inode_key(control, trail.device, dentry),
+                key: if exists || index != 0 {
+                    inode_key(control, trail.device, dentry)
+                } else {
+                    0
+                },
                 name: name.get(Field::NameText),
                 len: name.get::<u32>(Field::NameLen).into(),
             };
@@ -299,6 +322,9 @@ impl Trail {
         add_special_name(self);
 
         self.flags |= self.own_flags;
+        if self.own_flags & Mark::NO_EXEC != 0 {
+            self.first_for_exec = first_here;
+        }
         if self.own_flags & Mark::NO_READ != 0 {
             self.first_for_read = first_here;
         }

@@ -21,6 +21,13 @@ pub fn stand_in(address: Address) -> u32 {
     if index < control.stand_in_count.get() { index as u32 } else { 0 }
 }
 
+/// The first address of the stand-in range is no name's, and stands for the API.
+#[inline(always)]
+pub fn is_api(address: Address) -> bool {
+    maps::control()
+        .is_some_and(|control| address == Address::v4(control.stand_in_base.get() as u32))
+}
+
 /// The route of a stand-in's name, or with `name` 0 that of an address from the hosts file.
 #[inline(always)]
 pub fn route(session: Handle, name: u32, address: Address) -> Option<&'static mut Route> {

@@ -58,14 +58,16 @@ fn dial<const V6: bool>(call: Call<V6>) -> i32 {
     }
 
     search.event.to = Endpoint { address: tag.asked.address.effective(), port: tag.asked.port };
-    let mut error = if tag.asked.port == DNS_PORT {
-        to_resolver(call.0.cast(), is_tcp, &mut search.event)
+    let is_api = is_tcp && tag.asked.port == 80 && admit::is_api(tag.asked.address);
+    let for_daemon = is_api || tag.asked.port == DNS_PORT;
+    let mut error = if for_daemon {
+        to_daemon(call.0.cast(), is_tcp, &mut search.event)
     } else {
         to_real_address(&mut search, tag, is_tcp)
     };
     if error == 0 {
         error = if is_tcp {
-            connect(call.0.cast(), call.socket(), &mut search, tag)
+            connect(call.0.cast(), call.socket(), &mut search, tag, for_daemon)
         } else {
             datagram::remember(call.socket(), &search.event, tag)
         };
@@ -79,10 +81,16 @@ fn dial<const V6: bool>(call: Call<V6>) -> i32 {
 }
 
 #[inline(always)]
-fn connect(context: *mut c_void, socket: *mut c_void, search: &mut Search, tag: &mut Tag) -> i32 {
+fn connect(
+    context: *mut c_void,
+    socket: *mut c_void,
+    search: &mut Search,
+    tag: &mut Tag,
+    for_daemon: bool,
+) -> i32 {
     let to = search.event.to;
     (tag.state, tag.scan, tag.has_sequence, tag.accepted) = (Tag::FRESH, Tag::SCAN_OFF, 0, 0);
-    if tag.asked.port == DNS_PORT {
+    if for_daemon {
         tag.state = Tag::LOOKUP;
         return 0;
     }
@@ -141,9 +149,9 @@ fn to_real_address(search: &mut Search, tag: &mut Tag, is_tcp: bool) -> i32 {
     0
 }
 
-/// Sends a query to the session's resolver, whichever server it was meant for.
+/// Sends a query to the session's resolver, whichever server it was meant for, or a call to its API.
 #[inline(never)]
-fn to_resolver(context: *mut c_void, is_tcp: bool, event: &mut Event) -> i32 {
+fn to_daemon(context: *mut c_void, is_tcp: bool, event: &mut Event) -> i32 {
     // SAFETY: the context is the kernel's.
     let id = unsafe { helper::bpf_get_netns_cookie(context) };
     let key = SessionKey { session: event.session, id };
@@ -152,6 +160,7 @@ fn to_resolver(context: *mut c_void, is_tcp: bool, event: &mut Event) -> i32 {
     }
     let Some(ports) = maps::lookup(&maps::RESOLVERS, &key) else { return sys::ECONNREFUSED };
     let port = match (is_tcp, event.to.address.is_v4()) {
+        _ if event.to.port != DNS_PORT => ports.api,
         (false, true) => ports.udp_v4,
         (false, false) => ports.udp_v6,
         (true, true) => ports.tcp_v4,

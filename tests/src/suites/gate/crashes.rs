@@ -132,7 +132,9 @@ fn power_cut_readmits_no_unbound_pass() {
         fs::copy(pass.path, pass_on_disk(name).path).unwrap();
     }
     let mut node = node_on_disk();
-    node.configure(&format!("[[issuer]]\nkey = \"{public_key}\"\nunbound = true\n"));
+    node.configure(&format!(
+        "[[issuer]]\nkey = \"{public_key}\"\nunbound = true\ntrust = [\"passes\", \"approvals\"]\n"
+    ));
     // From here on, only the daemon's own syncs keep anything.
     sh("sync");
     node.start();

@@ -193,7 +193,8 @@ fn closed_session_stays_denied() {
     node.start();
     // No program starts there any more, so the newcomer is moved in.
     let mut newcomer = Probe::unconfined();
-    std::fs::write(format!("{}/cgroup.procs", session.cgroup.path), newcomer.pid().to_string()).unwrap();
+    std::fs::write(format!("{}/cgroup.procs", session.cgroup.path), newcomer.pid().to_string())
+        .unwrap();
     assert_eq!(newcomer.connect(server.address), DENIED);
     assert_eq!(server.arrivals(), 1);
 }

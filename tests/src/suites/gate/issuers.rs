@@ -34,7 +34,10 @@ impl Issuer {
 
     /// The configuration that trusts this key, with further `settings`.
     fn trust(&self, settings: &str) -> String {
-        format!("[[issuer]]\nkey = \"{}\"\n{settings}\n", self.public_key())
+        format!(
+            "[[issuer]]\nkey = \"{}\"\ntrust = [\"passes\", \"approvals\"]\n{settings}\n",
+            self.public_key()
+        )
     }
 
     /// A pass that names no session, made away from any daemon.

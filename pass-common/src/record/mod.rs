@@ -1,16 +1,23 @@
 //! The records of the log. `docs/formats.md` specifies them.
 
+mod receipt;
+
 use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+pub use self::receipt::*;
 use crate::{
     abi::Handle,
     action::Action,
     canonical::Digest,
+    mandate::Policy,
     pass::{Binding, SignedPass},
-    reason::Reason,
+    path::PathScope,
+    review::{Approval, Item},
+    spelling::Amount,
+    statement::{Credential, PublicKey, Statement},
 };
 
 /// Text that many records repeat.
@@ -42,10 +49,17 @@ macro_rules! records {
 records! {
     "start" Start(Start),
     "session" Session(Box<SessionChange>),
+    "mandate" Mandate(Attachment),
+    "resumption" Resumption(Resumption),
+    "credential" Credential(Box<HeldCredential>),
+    "price" Price(Price),
     "pass" Pass(Box<Admission>),
+    "review" Review(Box<Item>),
+    "approval" Approval(Box<Approval>),
     "revocation" Revocation(Revocation),
     "lease" Lease(Settlement),
     "receipt" Receipt(Receipt),
+    "outcome" Outcome(Outcome),
     "gap" Gap(Gap),
 }
 
@@ -80,13 +94,14 @@ pub struct SessionChange {
 #[serde(rename_all = "snake_case")]
 pub enum Change {
     Opened(Box<Opening>),
+    Updated(Update),
     /// It takes no more passes, and its processes stay denied.
     Closed,
     /// Its cgroup is gone, or belongs to a new session.
     Ended,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Opening {
     pub name: String,
     pub mode: Mode,
@@ -95,9 +110,62 @@ pub struct Opening {
     pub predicates: BTreeMap<String, serde_json::Value>,
     /// The `run` command that the session belongs to, if the daemon made the cgroup for one.
     pub runner: Option<u32>,
+    pub protected: Protected,
+}
+
+/// What a session is kept from, besides the defaults and what its mandate says.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Protected {
+    pub deny_read: Vec<PathScope>,
+    pub deny_write: Vec<PathScope>,
+    /// Home directories. The first is what `${HOME}` means in its mandate.
+    pub homes: Vec<std::path::PathBuf>,
+    /// The session's processes may be any user's, so all homes are protected.
+    pub any_user: bool,
+}
+
+/// New values for what passes are bound to. What is absent stays.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Update {
+    pub state_digest: Option<String>,
+    pub predicates: BTreeMap<String, serde_json::Value>,
+    pub epoch: Option<String>,
+    /// The digest of each tool's schema, by the tool's name.
+    pub tool_schemas: BTreeMap<String, String>,
+}
+
+/// A session gets its mandate, or an amended one.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Attachment {
+    pub session: Text,
+    pub mandate: Arc<Policy>,
+    pub boot_ns: u64,
+}
+
+/// A suspended mandate is in force again.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Resumption {
+    pub mandate: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HeldCredential {
+    pub credential: Credential,
+    pub key: PublicKey,
+    pub signed: Statement,
+}
+
+/// What one of an asset is worth, as of the record's time.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Price {
+    pub asset: String,
+    pub unit: String,
+    pub price: Amount,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Cgroup {
     pub path: std::path::PathBuf,
     pub id: u64,
@@ -112,6 +180,10 @@ pub struct Admission {
     pub grant: Handle,
     pub pass: PassRef,
     pub nonce_key: Digest,
+    /// The key that signed the pass.
+    pub key: PublicKey,
+    /// The ids of the credentials that the grant rests on.
+    pub credentials: Vec<String>,
     /// When the pass itself expires, on the boot clock. The grant's deadline may be sooner.
     pub expires_boot_ns: u64,
     pub deadline_boot_ns: u64,
@@ -139,6 +211,10 @@ pub struct Lease {
     pub bytes: Option<u64>,
     /// The shared budget that the uses are drawn from.
     pub shared: Option<Digest>,
+    /// The mandate's rule that its uses and bytes are drawn from.
+    pub rule: Option<Digest>,
+    /// The review that approved it.
+    pub review: Option<String>,
     /// Until when the daemon renews the grant, on the boot clock.
     pub renew_until_boot_ns: Option<u64>,
     /// A base pass lasts until its session closes, unless it is revoked by its own id.
@@ -161,6 +237,14 @@ pub enum Revoked {
     Session(Text),
     /// The epoch of one session or of all is raised, so that their passes drift.
     Epoch(Option<Text>),
+    /// Every pass, now and later, of this agent or principal.
+    Identity(String),
+    /// The credential with this id, and the grants that rest on it.
+    Credential(String),
+    /// The mandate with this id, until it is resumed.
+    Suspension(String),
+    /// The mandate with this id, for good.
+    Withdrawal(String),
 }
 
 /// A grant is over. What it did not spend goes back to a shared budget.
@@ -171,110 +255,6 @@ pub struct Settlement {
     pub pass_id: Text,
     pub uses_spent: u64,
     pub bytes_spent: u64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Gate {
-    Kernel,
-    Resolver,
-    Api,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum CommitResult {
-    Committed,
-    Denied,
-}
-
-/// What held a connection to its destination.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum BoundBy {
-    Address,
-    Sni,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Receipt {
-    pub receipt_sequence: u64,
-    pub session: Option<Text>,
-    pub gate: Gate,
-    pub mode: Mode,
-    pub operation: std::borrow::Cow<'static, str>,
-    /// Chosen by the agent: escape it before it reaches a terminal or a page.
-    pub target: String,
-    pub commit_result: CommitResult,
-    pub reason: Reason,
-    /// How many times the same thing was denied. 1 for a commit.
-    pub count: u64,
-    pub pass_id: Option<Text>,
-    pub action_hash: Option<Digest>,
-    pub policy_digest: Option<Text>,
-    pub state_digest: Option<Text>,
-    pub nonce: Option<Text>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub detail: Option<String>,
-    /// The grant that would have allowed what was denied.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub needs: Option<Action>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub pid: Option<u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub process: Option<String>,
-    /// The real address behind a name.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub address: Option<std::net::IpAddr>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub bound_by: Option<BoundBy>,
-    /// The grant that paid one use for this commit.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub grant: Option<Handle>,
-    /// Whether that grant is a base pass.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub base: bool,
-    /// A grant that got back the use which it had paid for the same connection.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub released: Option<Handle>,
-    /// How far the kernel's ring has been read, so that a restart doubles nothing.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub ring_position: Option<u64>,
-}
-
-impl Receipt {
-    /// A receipt that names no session, pass or process yet.
-    pub fn new(gate: Gate, operation: &'static str, target: String, reason: Reason) -> Self {
-        Self {
-            receipt_sequence: 0,
-            session: None,
-            gate,
-            mode: Mode::Full,
-            operation: operation.into(),
-            target,
-            commit_result: match reason {
-                Reason::Authorized => CommitResult::Committed,
-                _ => CommitResult::Denied,
-            },
-            reason,
-            count: 1,
-            pass_id: None,
-            action_hash: None,
-            policy_digest: None,
-            state_digest: None,
-            nonce: None,
-            detail: None,
-            needs: None,
-            pid: None,
-            process: None,
-            address: None,
-            bound_by: None,
-            grant: None,
-            base: false,
-            released: None,
-            ring_position: None,
-        }
-    }
 }
 
 /// Receipts that the log does not hold.

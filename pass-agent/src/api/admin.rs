@@ -1,0 +1,151 @@
+//! The admin socket. Root can do everything here, and an approver what its key signs.
+
+use std::{rc::Rc, sync::Arc, time::Duration};
+
+use anyhow::{Context as _, Result, bail};
+use hyper::Method;
+use pass_common::abi::Handle;
+use tokio::{
+    net::{UnixListener, UnixStream},
+    sync::Semaphore,
+    task::spawn_local,
+};
+
+use super::{Call, Flows, Forbidden, PATIENCE, Reply, converse, json, session};
+use crate::{kernel::Table, protocol::*, sys::cgroup};
+
+/// Far above a session with thousands of grants and the largest mandate.
+const MAX_BODY: usize = 16 << 20;
+/// Connections that are not root's.
+const GUESTS: usize = 32;
+
+/// What the API needs from the rest of the daemon, besides the engine.
+pub trait Node: 'static {
+    /// Returns once the session's closed sockets have sent what they hold, or have stopped trying.
+    async fn drain(&self, session: Handle);
+    fn malformed_dns(&self) -> u64;
+}
+
+pub struct Admin<N> {
+    flows: Rc<Flows>,
+    cgroups: Table<u64, Handle>,
+    node: Rc<N>,
+}
+
+impl<N: Node> Admin<N> {
+    pub fn new(flows: Rc<Flows>, node: Rc<N>) -> Result<Rc<Self>> {
+        Ok(Rc::new(Self { cgroups: flows.planner.kernel.table("CGROUPS")?, flows, node }))
+    }
+
+    pub async fn serve(self: Rc<Self>, listener: UnixListener) {
+        let guests = Arc::new(Semaphore::new(GUESTS));
+        loop {
+            let stream = match listener.accept().await {
+                Ok((stream, _)) => stream,
+                Err(error) => {
+                    tracing::warn!("cannot accept on the admin socket: {error}");
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                    continue;
+                }
+            };
+            let (admin, caller) =
+                (self.clone(), self.caller(&stream).map_err(|error| error.to_string()));
+            if let Ok(Some(pid)) = caller {
+                spawn_local(converse(stream, MAX_BODY, async move |call| {
+                    admin.route(call, pid).await
+                }));
+            } else if let Ok(permit) = guests.clone().try_acquire_owned() {
+                let route = async move |call| admin.route_guest(call, caller.clone().err()).await;
+                spawn_local(async move {
+                    (
+                        tokio::time::timeout(PATIENCE, converse(stream, 64 << 10, route)).await,
+                        permit,
+                    )
+                });
+            }
+        }
+    }
+
+    /// The calling process, if it is root's. It must be in no session: `--network-only` lets one connect.
+    fn caller(&self, stream: &UnixStream) -> Result<Option<u32>> {
+        let (credentials, hierarchy) = (stream.peer_cred()?, &self.flows.planner.kernel.hierarchy);
+        let pid = credentials.pid().unwrap_or(0);
+        let path =
+            hierarchy.of_process(pid).context("cannot tell which cgroup the caller is in")?;
+        let cgroups = path.ancestors().take_while(|path| path.starts_with(&hierarchy.mount));
+        if cgroups.filter_map(cgroup::id).any(|id| self.cgroups.get(id).is_some()) {
+            bail!("no session may use the admin socket; run this outside the session");
+        }
+        Ok((credentials.uid() == 0).then_some(pid as u32))
+    }
+
+    async fn route_guest(&self, call: Call, refusal: Option<String>) -> Reply {
+        match (&call.method, &*call.path, refusal) {
+            (.., Some(refusal)) => Err(Forbidden(refusal).into()),
+            (&Method::POST, REVIEWS, _) => {
+                let signed = call.parse()?;
+                json(self.flows.jobs.call(move |engine| engine.list_reviews(Some(signed))).await??)
+            }
+            (&Method::POST, RULINGS, _) => {
+                json(self.flows.rule(Ruled::Signed(call.parse()?)).await?)
+            }
+            _ => Err(Forbidden(
+                "only root may do this; run it with sudo, or as an approver give --key".into(),
+            )
+            .into()),
+        }
+    }
+
+    async fn route(&self, call: Call, caller: u32) -> Reply {
+        let (flows, jobs) = (&*self.flows, &self.flows.jobs);
+        /// Has the engine take the request.
+        macro_rules! to_engine {
+            ($method:ident) => {{
+                let request = call.parse()?;
+                json(flows.settled(jobs.call(move |engine| engine.$method(request)).await??).await)
+            }};
+        }
+        match (&call.method, &*call.path) {
+            (&Method::GET, STATUS) => {
+                let malformed_dns = self.node.malformed_dns();
+                json(jobs.call(move |engine| engine.status(malformed_dns)).await?)
+            }
+            (&Method::GET, SESSIONS) => json(jobs.call(|engine| engine.list_sessions()).await?),
+            (&Method::POST, SESSIONS) => json(flows.open_session(call.parse()?, caller).await?),
+            (&Method::POST, UPDATE_SESSION) => json(flows.update_session(call.parse()?).await?),
+            (&Method::POST, CLOSE_SESSION) => json(self.close_session(call.parse()?).await?),
+            (&Method::POST, ISSUE) => to_engine!(issue),
+            (&Method::POST, REVOKE) => to_engine!(revoke),
+            (&Method::POST, RESUME) => json(flows.resume(call.parse()?).await?),
+            (&Method::GET, CREDENTIALS) => {
+                json(jobs.call(|engine| engine.list_credentials()).await?)
+            }
+            (&Method::POST, CREDENTIALS) => to_engine!(add_credential),
+            (&Method::POST, PRICES) => to_engine!(state_price),
+            (&Method::GET, REVIEWS) => json(jobs.call(|engine| engine.list_reviews(None)).await??),
+            (&Method::POST, REVIEWS | RULINGS) => self.route_guest(call, None).await,
+            (&Method::POST, OWN_RULINGS) => json(flows.rule(Ruled::ByRoot(call.parse()?)).await?),
+            (&Method::POST, SYNC) => json(jobs.call(|engine| engine.sync()).await?),
+            _ => {
+                let name = call.parameter("session");
+                session::route(flows, call, name).await
+            }
+        }
+    }
+
+    async fn close_session(
+        &self,
+        CloseSession { session, drain }: CloseSession,
+    ) -> Result<Denials> {
+        let (jobs, name) = (&self.flows.jobs, session.clone());
+        if drain
+            && let Some(sender) = jobs.call(move |engine| engine.sending_session(&name)).await?
+        {
+            self.node.drain(sender).await;
+        }
+        Ok(self
+            .flows
+            .settled(jobs.call(move |engine| engine.close_session(&session)).await??)
+            .await)
+    }
+}

@@ -1,0 +1,265 @@
+//! What a session's passes rest on: its mandate and state, credentials, prices and trusted keys.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use anyhow::{Result, ensure};
+use jiff::Timestamp;
+use pass_common::{
+    abi::Handle,
+    action::Action,
+    mandate::Policy,
+    path::Program,
+    record::*,
+    state::Standing,
+    statement::{Credential, PublicKey, Statement},
+};
+
+use super::Engine;
+use crate::{
+    config::Config,
+    keys,
+    plan::{Footing, MandatePlan, Trees},
+    protocol::{CredentialView, SessionView},
+    sys,
+};
+
+impl Engine {
+    pub fn footing(&self, name: &str) -> Result<Footing> {
+        Ok(self.footing_of(self.open_session_named(name)?.0))
+    }
+
+    /// What each session has granted and protected.
+    pub fn trees(&self) -> Vec<Trees> {
+        let trees = |(handle, session): (&Handle, &pass_common::state::Session)| {
+            let leases = session.grants.iter().map(|grant| &self.state.grants[grant].lease);
+            let grants = leases
+                .filter(|lease| lease.action.path().is_some())
+                .map(|lease| self.subject(lease))
+                .collect();
+            Some(Trees {
+                footing: self.footing_of(*handle),
+                policy: session.policy.clone()?,
+                grants,
+            })
+        };
+        self.state
+            .sessions
+            .iter()
+            .filter(|(_, session)| session.opening.mode == Mode::Full)
+            .filter_map(trees)
+            .collect()
+    }
+
+    /// A change of state takes the session's grants off the fast lane. A new mandate also brings
+    /// new passes, for what it allows.
+    pub fn update_session(
+        &mut self,
+        name: &str,
+        update: Update,
+        plan: Option<MandatePlan>,
+    ) -> Result<SessionView> {
+        let (handle, session) = self.open_session_named(name)?;
+        let id = session.id.clone();
+        if update != Update::default() {
+            ensure!(
+                serde_json::to_vec(&update)?.len() <= 16 << 10,
+                "an update may not be larger than 16 KiB; state large values by their hashes"
+            );
+            if session.drift_from(&update).is_some() {
+                self.end_generation(handle);
+            }
+            self.record(Record::Session(Box::new(SessionChange {
+                session: id,
+                handle,
+                change: Change::Updated(update),
+            })));
+        }
+        if let Some(plan) = plan {
+            self.end_generation(handle);
+            self.attach(handle, plan.policy.clone());
+            self.rearm(handle, plan)?;
+        }
+        Ok(self.view(handle))
+    }
+
+    /// Gives a session the passes of its mandate's rules, as far as their budgets still reach.
+    pub fn rearm(&mut self, handle: Handle, plan: MandatePlan) -> Result<()> {
+        let Some(session) = self
+            .state
+            .sessions
+            .get(&handle)
+            .filter(|session| session.policy.as_ref() == Some(&plan.policy))
+        else {
+            return Ok(());
+        };
+        let any_program = session
+            .grants
+            .iter()
+            .find(|grant| self.state.grants[grant].lease.action == Action::Exec(Program::any()));
+        if let Some(grant) = any_program.copied().filter(|_| plan.policy.allows_programs()) {
+            self.revoke(Revoked::Pass(self.state.grants[&grant].pass.pass_id.to_string()))?;
+        }
+        self.kernel.marks().add(&self.kernel, handle, &plan.protections)?;
+        // The old grants give back what they did not spend.
+        self.drain_rings();
+        self.finish_endings();
+        for grant in plan.grants {
+            let action = grant.request.grant.clone();
+            if let Err(refusal) = self.grant(handle, grant) {
+                tracing::info!("no pass for {action}: {refusal}");
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the sessions that now need their passes again.
+    pub fn resume(&mut self, mandate: String) -> Result<Vec<(Footing, Arc<Policy>)>> {
+        match self.state.mandates.get(&mandate) {
+            Some(Standing::Suspended) => self.require_room()?,
+            Some(Standing::Withdrawn) => anyhow::bail!(
+                "the mandate {mandate:?} was withdrawn for good; write one under another name"
+            ),
+            None => return Ok(Vec::new()),
+        }
+        let sessions = self.state.sessions_under(&Revoked::Suspension(mandate.clone()));
+        self.record(Record::Resumption(Resumption { mandate }));
+        let open = sessions.into_iter().filter(|handle| self.state.sessions[handle].open);
+        Ok(open
+            .filter_map(|handle| {
+                Some((self.footing_of(handle), self.state.sessions[&handle].policy.clone()?))
+            })
+            .collect())
+    }
+
+    pub fn add_credential(&mut self, signed: Statement) -> Result<CredentialView> {
+        self.reload_issuers();
+        self.require_room()?;
+        let verifier = self.verifier.borrow().clone();
+        let (credential, issuer): (Credential, _) =
+            verifier.open(&signed, |trust| trust.credentials, Timestamp::now())?;
+        let held = HeldCredential { credential, key: PublicKey(issuer.key.to_bytes()), signed };
+        let known = self
+            .state
+            .credentials
+            .values()
+            .find_map(|of_subject| of_subject.get(&held.credential.id));
+        ensure!(
+            known.is_none_or(|known| *known == held),
+            "another credential has the id {:?}",
+            held.credential.id
+        );
+        if known.is_none() {
+            self.record(Record::Credential(Box::new(held.clone())));
+        }
+        Ok(self.credential_view(&held))
+    }
+
+    pub fn list_credentials(&self) -> Vec<CredentialView> {
+        self.state
+            .credentials
+            .values()
+            .flat_map(|of_subject| of_subject.values())
+            .map(|held| self.credential_view(held))
+            .collect()
+    }
+
+    pub fn state_price(&mut self, price: Price) -> Result<()> {
+        ensure!(
+            [&price.asset, &price.unit].iter().all(|name| (1..=256).contains(&name.len())),
+            "an asset and a unit have 1 to 256 bytes each"
+        );
+        ensure!(!price.price.0.is_zero(), "a price of 0 would let any quantity through");
+        self.require_room()?;
+        self.record(Record::Price(price));
+        Ok(())
+    }
+
+    pub(super) fn attach(&mut self, handle: Handle, mandate: Arc<Policy>) {
+        let session = self.state.sessions[&handle].id.clone();
+        self.record(Record::Mandate(Attachment { session, mandate, boot_ns: sys::boot_ns() }));
+    }
+
+    /// Takes up changed issuers and webhooks. A file with a mistake leaves the old ones in force.
+    pub(super) fn reload_issuers(&mut self) {
+        let version = sys::file_version(&self.paths.config);
+        if std::mem::replace(&mut self.config_version, version) == version {
+            return;
+        }
+        let reload =
+            Config::load(&self.paths.config).and_then(|Config { issuers, webhooks, .. }| {
+                let config = Config { issuers, webhooks, ..self.config.clone() };
+                Ok((keys::verifier(&config, self.key.verifying_key())?, config))
+            });
+        match reload {
+            Ok((verifier, config)) => {
+                self.config = config;
+                self.verifier.send_replace(Arc::new(verifier));
+                self.revoke_untrusted();
+            }
+            Err(error) => tracing::error!("the issuers stay as they were: {error:#}"),
+        }
+    }
+
+    /// Revokes the grants and the credentials of keys that are no longer listed for them.
+    pub(super) fn revoke_untrusted(&mut self) {
+        let (verifier, now) = (self.verifier.borrow().clone(), Timestamp::now());
+        let for_passes = verifier
+            .issuers
+            .iter()
+            .filter(|issuer| issuer.trust.passes && issuer.not_after.is_none_or(|end| now < end));
+        let for_passes: BTreeSet<_> =
+            for_passes.filter_map(|issuer| issuer.key_id.as_deref()).collect();
+        let grants = self.state.grants.iter().filter(|(handle, grant)| {
+            !for_passes.contains(&*grant.lease.key_id) && !self.is_ending.contains(handle)
+        });
+        let is_trusted = |held: &HeldCredential| {
+            verifier
+                .issuers
+                .iter()
+                .any(|issuer| issuer.trust.credentials && issuer.key.to_bytes() == held.key.0)
+        };
+        let credentials =
+            self.state.credentials.values().flat_map(|of_subject| of_subject.values());
+        let credentials = credentials.filter(|held| {
+            !is_trusted(held) && !self.state.revoked_credentials.contains(&held.credential.id)
+        });
+        let orphans = grants.map(|(_, grant)| Revoked::Pass(grant.pass.pass_id.to_string()));
+        for revoked in orphans
+            .chain(credentials.map(|held| Revoked::Credential(held.credential.id.clone())))
+            .collect::<Vec<_>>()
+        {
+            if let Err(error) = self.revoke(revoked) {
+                tracing::error!("cannot revoke what an untrusted key signed: {error:#}");
+            }
+        }
+    }
+
+    /// One write ends them all in the kernel. The record that follows does the same in the ledger.
+    fn end_generation(&mut self, handle: Handle) {
+        self.kernel.session(handle).generation.add(1);
+        for grant in self.state.grants_of_generation(handle).collect::<Vec<_>>() {
+            self.end_grant(grant);
+        }
+    }
+
+    fn footing_of(&self, session: Handle) -> Footing {
+        let opening = &self.state.sessions[&session].opening;
+        Footing { session, mode: opening.mode, protected: opening.protected.clone() }
+    }
+
+    fn credential_view(
+        &self,
+        HeldCredential { credential, signed, .. }: &HeldCredential,
+    ) -> CredentialView {
+        let status = match credential {
+            Credential { id, .. } if self.state.revoked_credentials.contains(id) => "revoked",
+            Credential { expires_at, .. } if *expires_at <= Timestamp::now() => "expired",
+            _ => "valid",
+        };
+        CredentialView {
+            credential: credential.clone(),
+            key_id: signed.key_id.clone(),
+            status: status.into(),
+        }
+    }
+}

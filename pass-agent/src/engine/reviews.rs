@@ -1,0 +1,175 @@
+//! The slow lane: opening review items, and recording what approvers decide.
+
+use anyhow::{Context as _, Result, bail, ensure};
+use jiff::{SignedDuration, Timestamp};
+use pass_common::{
+    abi::Handle,
+    action::Action,
+    decision::{self, Question},
+    reason::{Lane, Reason, Refusal},
+    record::Record,
+    review::{Approval, Decision, Item, Review, Ruling, Status},
+    state::Session,
+    statement::{PublicKey, Statement},
+    verifier::Trust,
+};
+
+use super::{Effect, Engine, Notice};
+use crate::{
+    protocol::{ListReviews, ReviewView, Ruled},
+    sys,
+};
+
+/// Items that one session may have waiting.
+const MAX_OPEN: usize = 100;
+
+impl Engine {
+    /// Opens an item, or joins the one for the same action and reason. `None` if there is no room.
+    pub(super) fn open_review(
+        &mut self,
+        handle: Handle,
+        action: &Action,
+        Refusal { reason, detail }: &Refusal,
+    ) -> Option<String> {
+        let (session, now) =
+            (self.state.sessions.get(&handle).filter(|session| session.open)?, Timestamp::now());
+        // A denied item stays until it expires, so that a retry does not ask the person again.
+        let pending = || {
+            session.reviews.values().filter(|review| {
+                now < review.item.expires_at && review.status(now) != Status::Approved
+            })
+        };
+        if let Some(same) =
+            pending().find(|review| review.item.reason == *reason && review.item.action == *action)
+        {
+            return Some(same.item.id.clone());
+        }
+        if pending().count() >= MAX_OPEN || !self.log.has_room() {
+            return None;
+        }
+        let item = Item {
+            id: format!("rv_{:012x}", u64::from_ne_bytes(sys::random()) >> 16),
+            session: session.id.clone(),
+            action: action.clone(),
+            action_hash: action.fingerprint(),
+            reason: *reason,
+            detail: detail.chars().take(500).collect(),
+            approvals_needed: session.approvals_needed(),
+            expires_at: now + self.config.review_ttl.0,
+        };
+        for url in self.config.webhooks.iter().map(|webhook| webhook.url.clone()) {
+            let notice =
+                Statement::sign(&item, &self.key).map(|signed| Notice::Review { url, signed });
+            self.effects.extend(notice.map(Effect::Notify));
+        }
+        let id = item.id.clone();
+        self.record(Record::Review(Box::new(item)));
+        Some(id)
+    }
+
+    /// Opens an item for what the kernel denied, if the mandate would have a person decide it.
+    pub(super) fn review_denial(
+        &mut self,
+        handle: Handle,
+        action: &Action,
+        is_protected: bool,
+    ) -> Option<String> {
+        let session = self.state.sessions.get(&handle)?;
+        let question =
+            Question { action, is_indirect: is_protected, review: None, now: sys::now() };
+        let refusal = match (decision::preflight(&self.state, session, &question), session.drift) {
+            (Err(refusal), _) if refusal.reason.lane() == Lane::Slow => refusal,
+            (Ok(_), Some(drift)) => {
+                drift.because("the session's passes were issued before the change")
+            }
+            _ => return None,
+        };
+        self.open_review(handle, action, &refusal)
+    }
+
+    /// The open items. Anyone but root shows a fresh request that an approver's key has signed.
+    pub fn list_reviews(&mut self, signed: Option<Statement>) -> Result<Vec<ReviewView>> {
+        let now = Timestamp::now();
+        if let Some(signed) = signed {
+            self.reload_issuers();
+            let (ListReviews { time }, _) = self.verifier.borrow().open(&signed, may_rule, now)?;
+            ensure!(
+                now.duration_since(time).abs() < SignedDuration::from_mins(1),
+                "the request was signed at {time}; sign a new one"
+            );
+        }
+        self.drain_rings();
+        let all = self.state.sessions.values().flat_map(|session| {
+            session.reviews.values().map(move |review| view(session, review, now))
+        });
+        let mut open: Vec<_> = all.filter(|review| review.status == Status::Open).collect();
+        open.sort_by_key(|review| review.item.expires_at);
+        Ok(open)
+    }
+
+    pub fn show_review(&self, name: &str, id: &str) -> Result<ReviewView> {
+        let (_, session) = self.session_named(name)?;
+        let review = session.reviews.get(id).with_context(|| {
+            format!("the session has no review {id:?}; it may have lapsed, so ask again")
+        })?;
+        Ok(view(session, review, Timestamp::now()))
+    }
+
+    /// Ruling a second time with the same key is harmless, and counts once.
+    pub fn rule(&mut self, ruled: Ruled) -> Result<ReviewView> {
+        self.reload_issuers();
+        self.require_room()?;
+        let signed = match ruled {
+            Ruled::Signed(signed) => signed,
+            Ruled::ByRoot(ruling) => Statement::sign(&ruling, &self.key)?,
+        };
+        let (verifier, now) = (self.verifier.borrow().clone(), Timestamp::now());
+        let (ruling, issuer): (Ruling, _) = verifier.open(&signed, may_rule, now)?;
+        let id = ruling.review_id.clone();
+        let (handle, review) = self.state.review(&id).with_context(|| {
+            format!("there is no review {id:?}; `pass-agent review list` shows them")
+        })?;
+        Reason::ActionMismatch.when(
+            ruling.action_hash != review.item.action_hash,
+            || "the ruling is for another action than the review",
+        )?;
+        let needs_verifier = review.item.reason == Reason::VerifierRequired;
+        match review.status(now) {
+            Status::Open
+                if needs_verifier
+                    || issuer.trust.approvals
+                    || ruling.decision == Decision::Deny => {}
+            Status::Open => bail!("the key is a verifier's, and this review needs an approver"),
+            over => bail!("the review {id} is {} already", crate::text::word(&over)),
+        }
+        let approver = if issuer.is_node {
+            "root".into()
+        } else {
+            issuer.id.clone().unwrap_or_else(|| signed.key_id.clone())
+        };
+        let (session, key) = (review.item.session.clone(), PublicKey(issuer.key.to_bytes()));
+        self.record(Record::Approval(Box::new(Approval {
+            session,
+            ruling,
+            approver,
+            key,
+            is_verifier: issuer.trust.verdicts,
+            signed,
+        })));
+        let session = &self.state.sessions[&handle];
+        Ok(view(session, &session.reviews[&id], now))
+    }
+}
+
+fn may_rule(trust: Trust) -> bool {
+    trust.approvals || trust.verdicts
+}
+
+fn view(session: &Session, review: &Review, now: Timestamp) -> ReviewView {
+    ReviewView {
+        item: review.item.clone(),
+        session_name: session.opening.name.clone(),
+        status: review.status(now),
+        approvals: review.approvers.len(),
+    }
+}

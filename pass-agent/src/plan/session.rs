@@ -1,0 +1,229 @@
+//! All that a mandate gives a session, and keeps it from.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Result, anyhow, ensure};
+use pass_common::{
+    abi::{Handle, Mark},
+    action::Action,
+    mandate::{Effect, Mandate, Policy, Rule},
+    path::Program,
+    reason::Reason,
+    record::{Mode, Protected},
+    spelling::{List, Period, Size},
+};
+
+use super::{Plan, Planner, Subject, marker::Marker, protected};
+use crate::{
+    kernel::Marks,
+    protocol::{GrantRequest, OpenSession},
+};
+
+/// What planning needs to know of a session.
+pub struct Footing {
+    /// [`Handle::NONE`] for one that is not open yet.
+    pub session: Handle,
+    pub mode: Mode,
+    pub protected: Protected,
+}
+
+/// A session's granted paths, and what says which are protected.
+pub struct Trees {
+    pub footing: Footing,
+    pub policy: Arc<Policy>,
+    pub grants: Vec<Subject>,
+}
+
+pub struct MandatePlan {
+    pub policy: Arc<Policy>,
+    pub protections: Marks,
+    pub grants: Vec<PlannedGrant>,
+}
+
+pub struct PlannedGrant {
+    pub request: GrantRequest,
+    pub origin: Origin,
+    pub plan: Plan,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Origin {
+    Base,
+    Rule,
+    /// A flag beside a mandate. It counts as one approval.
+    Operator,
+}
+
+impl Planner {
+    pub fn compile(&self, mut mandate: Mandate) -> Result<Arc<Policy>> {
+        mandate.name_adapters(&self.approved_adapters);
+        Policy::try_from(mandate)
+            .map(Arc::new)
+            .map_err(|why| anyhow!("the mandate cannot be enforced: {why}"))
+    }
+
+    /// Without a mandate, the flags are what is allowed and the rest goes to review.
+    pub fn plan_session(&self, request: &OpenSession) -> Result<MandatePlan> {
+        let OpenSession { mode, grants, mandate, protected, .. } = request;
+        ensure!(
+            *mode == Mode::NetworkOnly || self.kernel.mode == Mode::Full,
+            "the daemon runs with --network-only; pass that flag here too, or restart the daemon without it"
+        );
+        ensure!(
+            !grants.iter().any(|request| matches!(request.grant, Action::Tool(_))),
+            "a tool's action needs a pass in hand; use `issue --action`, or name it in a mandate"
+        );
+        let rule = |GrantRequest { grant, uses, bytes, ttl_ms }: GrantRequest| Rule {
+            uses,
+            bytes: bytes.map(Size),
+            ttl: ttl_ms.map(|ms| Period(Duration::from_millis(ms))),
+            ..Rule::naming(grant)
+        };
+        let from_flags = || Mandate {
+            allow: List(grants.iter().cloned().map(rule).collect()),
+            review_the_rest: Some(true),
+            ..Mandate::default()
+        };
+        let footing = Footing { session: Handle::NONE, mode: *mode, protected: protected.clone() };
+        let mut plan =
+            self.plan_mandate(&footing, self.compile(mandate.clone().unwrap_or_else(from_flags))?)?;
+
+        let mut base = request.base.clone();
+        if *mode == Mode::Full {
+            let names_programs = plan.policy.allows_programs()
+                || grants.iter().any(|request| matches!(request.grant, Action::Exec(_)));
+            base.push(Action::Devices);
+            base.extend((!names_programs).then(|| Action::Exec(Program::any())));
+        }
+        let base = base.into_iter().map(|grant| (GrantRequest::new(grant), Origin::Base));
+        let flags = grants
+            .iter()
+            .filter(|_| mandate.is_some())
+            .map(|request| (request.clone(), Origin::Operator));
+        for (request, origin) in base.chain(flags) {
+            plan.grants.push(self.plan_grant(&footing, request, origin)?);
+        }
+        Ok(plan)
+    }
+
+    pub fn plan_mandate(&self, footing: &Footing, policy: Arc<Policy>) -> Result<MandatePlan> {
+        let grants = policy
+            .standing()
+            .map(|(_, grant)| self.plan_grant(footing, GrantRequest::new(grant), Origin::Rule));
+        Ok(MandatePlan {
+            grants: grants.collect::<Result<_>>()?,
+            protections: self.protections(footing, &policy)?,
+            policy,
+        })
+    }
+
+    /// Marks the roots of new mounts that lie in a session's granted or protected trees.
+    pub fn cover_mounts(
+        &self,
+        Trees { footing, policy, grants }: &Trees,
+        points: &[PathBuf],
+    ) -> Result<()> {
+        let holds_one = |tree: &Path| {
+            tree.canonicalize()
+                .is_ok_and(|tree| points.iter().any(|point| point.starts_with(&tree)))
+        };
+        let is_affected = |subject: &&Subject| {
+            let tree =
+                subject.action.path().filter(|_| subject.action != Action::Exec(Program::any()));
+            tree.is_some_and(|tree| holds_one(Path::new(tree.as_str())))
+        };
+        let plans: Vec<_> = grants
+            .iter()
+            .filter(is_affected)
+            .filter_map(|subject| self.plan(subject).ok())
+            .collect();
+        let named = protected_scopes(&footing.protected, policy).into_iter().map(|(path, _)| path);
+        if !plans.is_empty()
+            || named
+                .chain(protected::homes(&footing.protected))
+                .chain(["/etc".into()])
+                .any(|tree| holds_one(&tree))
+        {
+            self.kernel.marks().add(
+                &self.kernel,
+                footing.session,
+                &self.protections(footing, policy)?,
+            )?;
+        }
+        plans.iter().try_for_each(|plan| {
+            self.kernel.marks().add(&self.kernel, footing.session, &plan.marks)
+        })
+    }
+
+    fn plan_grant(
+        &self,
+        footing: &Footing,
+        request: GrantRequest,
+        origin: Origin,
+    ) -> Result<PlannedGrant> {
+        let subject = Subject {
+            session: footing.session,
+            mode: footing.mode,
+            action: request.grant.clone(),
+            is_base: origin == Origin::Base,
+        };
+        let plan = self
+            .plan(&subject)
+            .map_err(|error| Reason::InvalidExecutionContext.because(format_args!("{error:#}")))?;
+        Ok(PlannedGrant { request, origin, plan })
+    }
+
+    fn protections(
+        &self,
+        Footing { mode, protected, .. }: &Footing,
+        policy: &Policy,
+    ) -> Result<Marks> {
+        let (mut marker, scopes) = (Marker::new(&self.kernel), protected_scopes(protected, policy));
+        if *mode == Mode::Full {
+            protected::protect_defaults(&mut marker, &self.paths, protected);
+        }
+        for (path, flags) in scopes {
+            let shown = path.display();
+            ensure!(
+                *mode == Mode::Full,
+                "--network-only governs TCP and UDP alone, and cannot protect {shown}"
+            );
+            ensure!(
+                !path.as_os_str().as_encoded_bytes().ends_with(b"*"),
+                "{shown} is a prefix; only a file or a directory can be protected"
+            );
+            marker.protect(&path, flags);
+        }
+        Ok(marker.finish())
+    }
+}
+
+/// A path that the mandate prohibits or sends to review is kept from any wider grant.
+fn protected_scopes(
+    Protected { deny_read, deny_write, .. }: &Protected,
+    policy: &Policy,
+) -> Vec<(PathBuf, u64)> {
+    let unreadable = deny_read
+        .iter()
+        .chain(policy.mandate.deny_read.iter())
+        .map(|path| (path.to_string(), Mark::NO_READ));
+    let unwritable = deny_write
+        .iter()
+        .chain(policy.mandate.deny_write.iter())
+        .map(|path| (path.to_string(), Mark::NO_WRITE));
+    let by_rules = policy.scopes().filter(|(effect, ..)| *effect != Effect::Allow).filter_map(
+        |(_, _, scope)| {
+            let flags = match scope {
+                Action::Read(_) => Mark::NO_READ,
+                Action::Write(_) => Mark::NO_WRITE,
+                _ => Mark::NO_EXEC,
+            };
+            Some((scope.path()?.to_string(), flags))
+        },
+    );
+    unreadable.chain(unwritable).chain(by_rules).map(|(path, flags)| (path.into(), flags)).collect()
+}

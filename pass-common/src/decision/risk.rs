@@ -1,0 +1,179 @@
+//! What a tool action is worth, and whether it says enough and no more.
+
+use std::time::Duration;
+
+use rust_decimal::Decimal;
+
+use super::{Allowance, Now, resolve::Approved};
+use crate::{
+    canonical::Digest,
+    mandate::{Limits, Policy, Rule},
+    reason::{Reason::*, Refusal},
+    record::{Daily, Hold},
+    spelling::Amount,
+    state::State,
+    tool::Facts,
+};
+
+pub struct Context<'a> {
+    pub state: &'a State,
+    pub policy: &'a Policy,
+    pub rule: Option<&'a Rule>,
+    pub facts: &'a Facts,
+    pub approved: Approved,
+    pub now: Now,
+}
+
+/// Applies the limits and notes what a commit is charged. Returns why it needs review, if it does.
+pub fn assess(context: &Context, allowance: &mut Allowance) -> Result<Option<String>, Refusal> {
+    let Context { policy, rule, facts, approved, .. } = *context;
+    let mandate = &policy.mandate;
+    let own = rule.and_then(|rule| Some((rule.limits.as_ref()?, Some(rule_key(rule, "")))));
+    let (mut review, mut exceeded) = (None, Vec::new());
+    for (limits, rule_key) in mandate.limits.iter().map(|limits| (limits, None)).chain(own) {
+        let value = match worth(context, limits) {
+            Ok(Some(value)) => value,
+            Ok(None)
+                if rule.is_some_and(|rule| rule.has_value == Some(false)) || approved.in_review =>
+            {
+                continue;
+            }
+            Ok(None) => {
+                allowance.doubts.push(EvidenceMissing.because(
+                    "the action states no value, amount or quantity, and the mandate has limits",
+                ));
+                continue;
+            }
+            // No approval makes up for a price, because the limits would go unchecked.
+            Err(missing) => {
+                allowance.doubts.push(EvidenceMissing.because(missing));
+                continue;
+            }
+        };
+        let unit = limits.unit.as_deref().unwrap_or_default().to_uppercase();
+        let owner = limits.aggregate_key.as_ref().map_or_else(
+            || format!("{:?} {rule_key:?}", mandate.id()),
+            |key| format!("shared {key}"),
+        );
+        let (key, day) = (Digest::of(format!("{owner} {unit}")), policy.day(context.now.wall));
+        let so_far = context
+            .state
+            .daily
+            .get(&key)
+            .and_then(|days| days.get(&day))
+            .map_or(Decimal::ZERO, |total| total.0);
+        let total = so_far.checked_add(value).unwrap_or(Decimal::MAX);
+        let above = |amount: Decimal, what: &str, limit: Option<Amount>| {
+            limit.filter(|limit| amount > limit.0).map(|limit| {
+                format!("{what} {amount} is above {} {unit}", limit.0).trim_end().to_owned()
+            })
+        };
+        exceeded.extend(
+            above(value, "the value", limits.per_transaction)
+                .map(|why| TxLimitExceeded.because(why)),
+        );
+        exceeded.extend(
+            above(total, "the day's total", limits.daily)
+                .map(|why| DailyLimitExceeded.because(why)),
+        );
+        review = review.or(above(value, "the value", limits.review_above)).or(above(
+            total,
+            "the day's total",
+            limits.daily_review_above,
+        ));
+        if !allowance.charges.daily.iter().any(|charge| charge.key == key) {
+            allowance.charges.daily.push(Daily { key, day, amount: Amount(value) });
+        }
+    }
+    exceeded.into_iter().min_by_key(|refusal| refusal.reason).map_or(Ok(()), Err)?;
+
+    let recorded = mandate
+        .record
+        .iter()
+        .filter_map(|key| Some((key.clone(), facts.parameter(key).next()?.clone())));
+    allowance.recorded = recorded.collect();
+    let conflict = hold(context, allowance);
+    if !approved.in_review {
+        allowance
+            .doubts
+            .extend(rule.into_iter().flat_map(|rule| gaps(rule, facts)).chain(conflict));
+    }
+    Ok(review)
+}
+
+/// Stays the same when only the rule's bounds are amended, so that those refill nothing.
+pub fn rule_key(rule: &Rule, name: &str) -> Digest {
+    Digest::of(format!("{name} {:?} {:?} {:?}", rule.action.0, rule.assets, rule.venues))
+}
+
+/// In the limits' unit. Where both a value and a priced quantity are given, the larger counts.
+fn worth(
+    Context { state, policy, facts, now, .. }: &Context,
+    limits: &Limits,
+) -> Result<Option<Decimal>, String> {
+    let unit = limits.unit.as_ref().map(|unit| unit.to_uppercase());
+    let priced = |amount: Decimal, asset: &str| {
+        let prices = state
+            .prices
+            .get(&asset.to_uppercase())
+            .into_iter()
+            .flatten()
+            .filter(|(of, _)| unit.as_ref().is_none_or(|unit| unit == *of));
+        let is_fresh = |time| {
+            Duration::try_from(now.wall.duration_since(time))
+                .is_ok_and(|age| age <= policy.max_price_age())
+        };
+        let price =
+            prices.filter(|(_, (_, time))| is_fresh(*time)).map(|(_, (price, _))| price.0).max();
+        let price = price.ok_or_else(|| format!("there is no price for {asset:?} from the last {:?}; state one with `pass-agent price`", policy.max_price_age()));
+        price.map(|price| amount.checked_mul(price).unwrap_or(Decimal::MAX))
+    };
+    let stated = match (facts.value, &facts.unit) {
+        (Some(value), Some(other)) if unit.as_ref().is_some_and(|unit| unit != other) => {
+            Some(priced(value, other)?)
+        }
+        (value, _) => value,
+    };
+    match facts.quantity.zip(facts.assets.first()).map(|(quantity, asset)| priced(quantity, asset))
+    {
+        Some(Ok(by_quantity)) => Ok(Some(by_quantity.max(stated.unwrap_or_default()))),
+        Some(Err(missing)) if stated.is_none() => Err(missing),
+        _ => Ok(stated),
+    }
+}
+
+fn gaps(rule: &Rule, facts: &Facts) -> impl Iterator<Item = Refusal> {
+    let is_hash = |value: &serde_json::Value| {
+        value
+            .as_str()
+            .and_then(|text| text.strip_prefix("sha256:"))
+            .is_some_and(|hex| hex.parse::<Digest>().is_ok())
+    };
+    let missing = rule.requires.iter().find(|key| facts.parameter(key).next().is_none());
+    let exposed = rule.hashed.iter().find(|key| !facts.parameter(key).all(is_hash));
+    let missing = missing.map(|key| {
+        EvidenceMissing
+            .because(format_args!("the action lacks {key:?}, which the mandate requires"))
+    });
+    missing.into_iter().chain(
+        exposed.map(|key| {
+            PrivacyExposed.because(format_args!("{key:?} may appear only as sha256:HEX"))
+        }),
+    )
+}
+
+/// Takes the resource for this commit, and says if another still has it.
+fn hold(
+    Context { state, policy, facts, now, .. }: &Context,
+    allowance: &mut Allowance,
+) -> Option<Refusal> {
+    let (resource, mandate) = (facts.changes.as_ref()?, &policy.mandate);
+    let key = Digest::of(format!("{:?} {resource}", mandate.subject));
+    let period = mandate.hold.map_or(Duration::from_secs(10), |hold| hold.0);
+    allowance.charges.hold =
+        Some(Hold { key, until_boot_ns: now.boot_ns + period.as_nanos() as u64 });
+    let (receipt, _) = state.holds.get(&key).filter(|(_, until)| now.boot_ns < *until)?;
+    Some(ResourceConflict.because(format_args!(
+        "the commit with receipt {receipt} is on {resource:?} and has no outcome yet"
+    )))
+}

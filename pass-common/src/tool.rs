@@ -1,0 +1,168 @@
+//! Actions that only a harness can see: any JSON object, such as a tool call or a trade.
+
+use std::sync::Arc;
+
+use rust_decimal::Decimal;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error as _};
+use serde_json::{Value, value::RawValue};
+
+use crate::{
+    canonical::{Digest, Json},
+    pass::MAX_SIZE,
+    spelling,
+};
+
+/// Where a parameter may stand besides the top of the action.
+const GROUPS: [&str; 3] = ["parameters", "arguments", "metadata"];
+
+/// In RFC 8785 form.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ToolAction(Arc<str>);
+
+/// What a mandate judges a tool action by.
+#[derive(Debug)]
+pub struct Facts {
+    /// In lower case.
+    pub name: String,
+    pub assets: Vec<String>,
+    pub venues: Vec<String>,
+    pub value: Option<Decimal>,
+    pub unit: Option<String>,
+    pub quantity: Option<Decimal>,
+    /// What the action changes, so that no other may at the same time.
+    pub changes: Option<String>,
+    action: Value,
+}
+
+impl ToolAction {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        if text.len() > MAX_SIZE / 2 {
+            return Err(
+                "an action may not be larger than 32 KiB; name large content by its hash".into()
+            );
+        }
+        match Json::parse(text.trim_start_matches('\u{feff}')) {
+            Ok(object @ Json::Object(_)) => {
+                Ok(Self(String::from_utf8_lossy(&object.canonical()).into()))
+            }
+            Ok(_) => {
+                Err(r#"an action is a JSON object, such as {"action": "refund", "value": 20}"#
+                    .into())
+            }
+            Err(error) => Err(format!("the action is not strict JSON: {error}")),
+        }
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    pub fn fingerprint(&self) -> Digest {
+        Digest::of(self.as_str())
+    }
+
+    pub fn value(&self) -> Value {
+        serde_json::from_str(&self.0).expect("it was parsed before")
+    }
+
+    /// Its name as written, or `tool_call` if it has none.
+    pub fn name(&self) -> String {
+        let action = self.value();
+        NAMES.iter().find_map(|key| action[key].as_str()).unwrap_or("tool_call").into()
+    }
+
+    /// Refuses an action that could be read in two ways.
+    pub fn facts(&self) -> Result<Facts, String> {
+        let action = self.value();
+        let texts = |keys: &[&str]| {
+            keys.iter()
+                .flat_map(|key| find(&action, key))
+                .map(spelling::text_of)
+                .collect::<Vec<_>>()
+        };
+        let amount = |keys: &[&str]| {
+            only(
+                keys,
+                texts(keys)
+                    .iter()
+                    .map(|text| spelling::parse_amount(text))
+                    .collect::<Result<_, _>>()?,
+            )
+        };
+        let names =
+            NAMES.iter().filter_map(|key| action[key].as_str()).map(str::to_lowercase).collect();
+        Ok(Facts {
+            name: only(&NAMES, names)?.unwrap_or("tool_call".into()),
+            assets: texts(&["asset", "resource"]),
+            venues: texts(&["venue", "destination"]),
+            value: amount(&["value", "amount"])?,
+            unit: only(
+                &["unit", "currency"],
+                texts(&["unit", "currency"]).iter().map(|unit| unit.to_uppercase()).collect(),
+            )?,
+            quantity: amount(&["quantity"])?,
+            changes: action["resource"]
+                .as_str()
+                .filter(|_| action["effect"] != "read")
+                .map(Into::into),
+            action,
+        })
+    }
+
+    /// A member of `granted` that this action lacks, if it differs from it in nothing else.
+    pub fn lacks(&self, granted: &Self) -> Option<String> {
+        fn compare(given: &Value, granted: &Value, missing: &mut Option<String>) -> bool {
+            let (Value::Object(given), Value::Object(granted)) = (given, granted) else {
+                return given == granted;
+            };
+            *missing = missing
+                .take()
+                .or_else(|| granted.keys().find(|key| !given.contains_key(*key)).cloned());
+            given.iter().all(|(key, value)| {
+                granted.get(key).is_some_and(|granted| compare(value, granted, missing))
+            })
+        }
+        let mut missing = None;
+        compare(&self.value(), &granted.value(), &mut missing).then_some(missing)?
+    }
+}
+
+const NAMES: [&str; 3] = ["action", "operation", "tool"];
+
+impl Facts {
+    /// Each value that the action gives for a parameter.
+    pub fn parameter<'a>(&'a self, key: &'a str) -> impl Iterator<Item = &'a Value> {
+        find(&self.action, key)
+    }
+}
+
+fn find<'a>(action: &'a Value, key: &'a str) -> impl Iterator<Item = &'a Value> {
+    [action]
+        .into_iter()
+        .chain(GROUPS.map(|group| &action[group]))
+        .map(move |group| &group[key])
+        .filter(|value| !value.is_null())
+}
+
+fn only<T: PartialEq>(keys: &[&str], mut values: Vec<T>) -> Result<Option<T>, String> {
+    values.dedup();
+    if values.len() > 1 {
+        return Err(format!(
+            "the action gives different values for {}; give one",
+            keys.join(" or ")
+        ));
+    }
+    Ok(values.pop())
+}
+
+impl Serialize for ToolAction {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        serde_json::from_str::<&RawValue>(&self.0).expect("it was parsed before").serialize(out)
+    }
+}
+
+impl<'de> Deserialize<'de> for ToolAction {
+    fn deserialize<D: Deserializer<'de>>(reader: D) -> Result<Self, D::Error> {
+        Self::parse(Box::<RawValue>::deserialize(reader)?.get()).map_err(D::Error::custom)
+    }
+}
