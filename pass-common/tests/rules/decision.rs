@@ -18,7 +18,6 @@ type Fault = fn(&mut Node, &mut Pass);
 
 /// In the order of the contract, which is written out here so as not to trust `Reason`'s own.
 const FAULTS: &[(Reason, Lane, Fault)] = &[
-    (InvalidExecutionContext, Lane::Block, |node, _| node.can_enforce = false),
     (InvalidExecutionContext, Lane::Block, |_, pass| pass.revocation_binding.digest = other()),
     (ActorNotAuthorized, Lane::Block, |node, _| node.close_session()),
     (ActorNotAuthorized, Lane::Block, |node, _| node.session = "absent".into()),

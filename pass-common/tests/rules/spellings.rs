@@ -47,7 +47,7 @@ proptest! {
 
     #[test]
     fn an_action_survives_each_of_its_forms(action in action()) {
-        prop_assert_eq!(&Action::decode(&action.canonical()).unwrap(), &action);
+        prop_assert_eq!(&Action::decode(&action.canonical().to_string()).unwrap(), &action);
         let json = serde_json::to_string(&action).unwrap();
         prop_assert_eq!(&serde_json::from_str::<Action>(&json).unwrap(), &action);
         let (flag, value) = action.flag();
@@ -148,5 +148,5 @@ fn a_scope_covers_only_what_lies_inside_it() {
 fn a_member_that_could_narrow_an_action_is_refused() {
     let mut action = Action::Listen(ListenPort(None)).canonical();
     action["metadata"]["method"] = "GET".into();
-    assert!(matches!(Action::decode(&action), Err(ActionError::Unenforceable(_))));
+    assert!(matches!(Action::decode(&action.to_string()), Err(ActionError::Unenforceable(_))));
 }

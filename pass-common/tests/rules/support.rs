@@ -49,7 +49,6 @@ pub struct Node {
     pub verifier: Verifier,
     pub capacity: Capacity,
     pub role: Role,
-    pub can_enforce: bool,
     pub session: Text,
     handle: Handle,
     boots: u32,
@@ -69,7 +68,6 @@ impl Node {
                 log_has_room: true,
             },
             role: Role::Single,
-            can_enforce: true,
             session: "".into(),
             handle: Handle::NONE,
             boots: 0,
@@ -105,11 +103,15 @@ impl Node {
     pub fn present(&mut self, pass: &Pass) -> Result<Handle, Reason> {
         let verified = self.verifier.verify(signed(pass).as_bytes(), self.now.wall);
         let pass = &verified.map_err(|refusal| refusal.reason)?;
-        let presentation =
-            Presentation { pass, session: Some(&self.session), role: self.role, now: self.now };
-        let enforceable = if self.can_enforce { Ok(()) } else { Err("not here".into()) };
-        let admission = decide(&self.state, &presentation, &self.capacity, |_, _| enforceable)
-            .map_err(|refusal| refusal.reason)?;
+        let presentation = Presentation {
+            pass,
+            session: Some(&self.session),
+            role: self.role,
+            is_indirect: false,
+            now: self.now,
+        };
+        let admission =
+            decide(&self.state, &presentation, &self.capacity).map_err(|refusal| refusal.reason)?;
         let grant = admission.grant;
         self.record(Record::Pass(admission.into()));
         Ok(grant)
@@ -181,7 +183,7 @@ impl Node {
                 epoch: Some("1".into()),
             },
             predicates: [("branch".into(), Value::from("main"))].into(),
-            runner: None,
+            ..Opening::default()
         })));
     }
 
