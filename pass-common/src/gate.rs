@@ -26,6 +26,8 @@ pub struct Gate {
     verifier: Verifier,
     state: State,
     id: Text,
+    /// Clear this while records cannot be stored, and commits are refused.
+    pub log_has_room: bool,
 }
 
 impl Gate {
@@ -38,7 +40,8 @@ impl Gate {
         now: Timestamp,
     ) -> Self {
         let id = state::session_id("library", 0, SESSION);
-        let mut gate = Self { verifier, state: State::default(), id: id.clone() };
+        let mut gate =
+            Self { verifier, state: State::default(), id: id.clone(), log_has_room: true };
         let change = Change::Opened(Box::new(Opening { binding, ..Opening::default() }));
         gate.replay(
             now,
@@ -94,7 +97,7 @@ impl Gate {
             max_passes: usize::MAX,
             max_passes_per_session: usize::MAX,
             free_slot: Some(0),
-            log_has_room: true,
+            log_has_room: self.log_has_room,
         };
         let decision::Commit { admission, mut receipt, .. } =
             decision::commit(&self.state, &presentation, action, &capacity)?;

@@ -21,6 +21,8 @@ pub mod canonical;
 #[cfg(feature = "std")]
 pub mod chain;
 #[cfg(feature = "std")]
+pub mod conformance;
+#[cfg(feature = "std")]
 pub mod decision;
 #[cfg(feature = "std")]
 pub mod gate;

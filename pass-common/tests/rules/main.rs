@@ -2,6 +2,7 @@
 
 mod canonical;
 mod chain;
+mod conformance;
 mod decision;
 mod ledger;
 mod published;
