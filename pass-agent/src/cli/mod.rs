@@ -2,6 +2,7 @@
 
 mod asking;
 mod base;
+mod conformance;
 mod grants;
 mod inputs;
 mod mandates;
@@ -84,6 +85,7 @@ enum Command {
     /// Read, check and export the receipt log
     #[command(subcommand)]
     Receipts(receipts::Command),
+    Conformance(conformance::Conformance),
 }
 
 #[derive(Args)]
@@ -153,6 +155,7 @@ fn execute(Cli { root, json, command }: Cli) -> Result<ExitCode> {
         Command::Credential(command) => command.execute(context),
         Command::Price(command) => command.execute(context),
         Command::Receipts(command) => command.execute(context),
+        Command::Conformance(command) => command.execute(context),
     }
 }
 
