@@ -333,5 +333,18 @@ impl fmt::Display for UnixSocket {
 }
 
 serde_as_text!(Destination);
-serde_as_text!(ListenPort);
 serde_as_text!(UnixSocket);
+
+impl Serialize for ListenPort {
+    fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_str(self)
+    }
+}
+
+/// A port may be written with or without quotes.
+impl<'de> Deserialize<'de> for ListenPort {
+    fn deserialize<D: serde::Deserializer<'de>>(reader: D) -> Result<Self, D::Error> {
+        let text = crate::spelling::text_of(&Value::deserialize(reader)?);
+        text.parse().map_err(serde::de::Error::custom)
+    }
+}

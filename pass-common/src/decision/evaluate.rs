@@ -106,7 +106,7 @@ pub fn evaluate(
             result => result?,
         }
     }
-    if found.is_some_and(|found| found.rule.verifier == Some(true)) && !approved.by_verifier {
+    if found.is_some_and(|found| found.needs_verifier) && !approved.by_verifier {
         allowance
             .doubts
             .push(VerifierRequired.because("the mandate has an outside verifier decide this"));
@@ -169,7 +169,7 @@ fn find_for_tool<'a>(policy: &'a Policy, facts: &Facts) -> Found<'a> {
     let mandate = &policy.mandate;
     // To narrow, one listed asset is enough. To allow, all must be listed, and one must be given.
     let touches = |names: &Option<Names>, given: &[String]| {
-        names.as_ref().is_none_or(|names| given.iter().any(|name| names.contains(name)))
+        names.as_ref().is_none_or(|names| given.iter().any(|name| names.may_contain(name)))
     };
     let allows = |own: &Option<Names>, general: &Option<Names>, given: &[String]| match own
         .as_ref()
@@ -181,14 +181,15 @@ fn find_for_tool<'a>(policy: &'a Policy, facts: &Facts) -> Found<'a> {
     };
     let matches: Vec<_> = policy.tool_matches(facts).collect();
     let narrows = |effect| {
-        matches.iter().find(|found| {
+        matches.iter().filter(move |found| {
             found.effect == effect
                 && touches(&found.rule.assets, assets)
                 && touches(&found.rule.venues, venues)
         })
     };
-    ActionNotAllowed
-        .when(narrows(Effect::Prohibit).is_some(), || format!("the mandate prohibits {name:?}"))?;
+    ActionNotAllowed.when(narrows(Effect::Prohibit).next().is_some(), || {
+        format!("the mandate prohibits {name:?}")
+    })?;
 
     let on_assets = || {
         matches.iter().filter(|found| {
@@ -202,7 +203,9 @@ fn find_for_tool<'a>(policy: &'a Policy, facts: &Facts) -> Found<'a> {
         fitting.clone().find(|found| found.effect == Effect::Allow).or_else(|| fitting.next());
     Ok(match found {
         Some(found) => Ok(Match {
-            effect: narrows(Effect::Review).map_or(found.effect, |review| review.effect),
+            effect: narrows(Effect::Review).next().map_or(found.effect, |review| review.effect),
+            needs_verifier: found.needs_verifier
+                || narrows(Effect::Review).any(|review| review.needs_verifier),
             ..*found
         }),
         None if !policy.names(name) && !policy.names("*") => {

@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use jiff::{Timestamp, civil::Date, tz::TimeZone};
 use serde::{Deserialize, Serialize};
 
-use super::{Mandate, Rule};
+use super::{Mandate, Rule, rule::climbs};
 use crate::{
     action::{Action, Destination, ListenPort, Transport},
     canonical::Digest,
@@ -37,6 +37,8 @@ pub struct Policy {
     /// The operations and tool names that some rule allows or sends to review.
     named: HashSet<String>,
     prefix_lengths: BTreeSet<u8>,
+    /// Of the starts under which tool rules are filed.
+    start_lengths: BTreeSet<usize>,
     /// Prohibited and reviewed scopes that the kernel cannot carve out of a wider grant.
     exceptions: Vec<(Effect, Action)>,
 }
@@ -55,6 +57,7 @@ pub struct Match<'a> {
     pub rule: &'a Rule,
     /// The one of the rule's scopes that covers the action, unless that is a tool's.
     pub scope: Option<&'a Action>,
+    pub needs_verifier: bool,
 }
 
 impl TryFrom<Mandate> for Policy {
@@ -86,6 +89,7 @@ impl TryFrom<Mandate> for Policy {
             index: HashMap::new(),
             named: HashSet::new(),
             prefix_lengths: BTreeSet::new(),
+            start_lengths: BTreeSet::new(),
             exceptions: Vec::new(),
             mandate,
         };
@@ -119,11 +123,25 @@ impl Policy {
 
     /// The rules for a tool action's name that may speak of its assets.
     pub fn tool_matches<'a>(&'a self, facts: &Facts) -> impl Iterator<Item = Match<'a>> {
-        let assets = || facts.assets.iter().map(String::as_str).chain([""]);
-        let keys = [&*facts.name, "*"]
-            .into_iter()
-            .flat_map(move |name| assets().map(move |asset| tool_key(name, asset)));
-        keys.filter_map(|key| self.index.get(&key)).flatten().map(|entry| self.found(entry))
+        let assets = || facts.assets.iter().map(String::as_str);
+        let filed = |key: String| self.index.get(&key).into_iter().flatten();
+        let mut entries = Vec::new();
+        for name in [&*facts.name, "*"] {
+            entries.extend(assets().flat_map(|asset| filed(tool_key(name, asset))));
+            // After the rules for these very assets come the wider ones, in the mandate's order.
+            let exact = entries.len();
+            let starts = assets().flat_map(|asset| {
+                self.start_lengths
+                    .range(1..)
+                    .map_while(move |len| (*len <= asset.len()).then(|| asset.get(..*len)))
+                    .flatten()
+            });
+            let starts = starts.chain(assets().any(climbs).then_some(".."));
+            entries.extend(starts.flat_map(|start| filed(start_key(name, start))));
+            entries.extend(filed(tool_key(name, "")));
+            entries[exact..].sort_by_key(|entry| entry.rule);
+        }
+        entries.into_iter().map(|entry| self.found(entry))
     }
 
     /// Whether any rule lets a session have this operation or tool, on whatever it may be.
@@ -182,7 +200,12 @@ impl Policy {
 
     fn found<'a>(&'a self, entry: &'a Entry) -> Match<'a> {
         let (effect, rule) = &self.rules[entry.rule];
-        Match { effect: *effect, rule, scope: entry.scope.as_ref() }
+        Match {
+            effect: *effect,
+            rule,
+            scope: entry.scope.as_ref(),
+            needs_verifier: rule.verifier == Some(true),
+        }
     }
 
     fn index_rule(&mut self, index: usize) {
@@ -192,7 +215,16 @@ impl Policy {
             self.index.entry(key).or_default().push(Entry { rule: index, scope });
         };
         for name in rule.action.iter().map(|name| name.to_lowercase()) {
-            match rule.assets.as_ref().filter(|assets| !assets.has_starts()) {
+            match &rule.assets {
+                Some(assets) if assets.has_starts() => {
+                    // An asset with a `..` meets every rule that narrows by starts.
+                    let climbing = (*effect != Effect::Allow).then_some("..");
+                    let starts = assets.starts.iter().chain(&assets.exact).map(String::as_str);
+                    for start in starts.chain(climbing) {
+                        self.start_lengths.insert(start.len());
+                        add(name.clone(), start_key(&name, start), None);
+                    }
+                }
                 Some(assets) => assets
                     .exact
                     .iter()
@@ -257,6 +289,10 @@ fn net_key(Destination { transport, port, .. }: &Destination, host: &Host) -> St
 
 fn tool_key(name: &str, asset: &str) -> String {
     format!("tool {name}\0{asset}")
+}
+
+fn start_key(name: &str, start: &str) -> String {
+    if start.is_empty() { tool_key(name, "") } else { format!("start {name}\0{start}") }
 }
 
 impl PartialEq for Policy {

@@ -79,19 +79,25 @@ pub struct Limits {
 #[serde(from = "List<String>")]
 pub struct Names {
     pub(super) exact: BTreeSet<String>,
-    starts: BTreeSet<String>,
+    pub(super) starts: BTreeSet<String>,
+}
+
+pub(super) fn climbs(name: &str) -> bool {
+    name.split(['/', '\\']).any(|part| part == "..")
 }
 
 impl Names {
     pub fn contains(&self, name: &str) -> bool {
         // A start does not reach past a `..`, which many resources would follow back out.
-        let may_start = || {
-            !self.starts.is_empty()
-                && (self.starts.contains("") || !name.split(['/', '\\']).any(|part| part == ".."))
-        };
+        let may_start = || !self.starts.is_empty() && (self.starts.contains("") || !climbs(name));
         let ends = name.char_indices().map(|(index, _)| index).chain([name.len()]);
         self.exact.contains(name)
             || may_start() && ends.take(512).any(|end| self.starts.contains(&name[..end]))
+    }
+
+    /// For rules that narrow: a name with a `..` could lead under any start.
+    pub fn may_contain(&self, name: &str) -> bool {
+        self.contains(name) || self.has_starts() && climbs(name)
     }
 
     pub(super) fn has_starts(&self) -> bool {
