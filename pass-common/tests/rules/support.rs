@@ -1,5 +1,4 @@
-//! A node without a kernel or a disk. Only this file spells out the structs of the decision and
-//! the ledger, so a new field is added here alone.
+//! A node without a kernel or a disk.
 
 use ed25519_dalek::SigningKey;
 use jiff::{SignedDuration, Timestamp};
@@ -50,7 +49,7 @@ pub struct Node {
     pub capacity: Capacity,
     pub role: Role,
     pub session: Text,
-    handle: Handle,
+    pub handle: Handle,
     boots: u32,
 }
 
@@ -187,12 +186,12 @@ impl Node {
         })));
     }
 
-    fn change_session(&mut self, change: Change) {
+    pub fn change_session(&mut self, change: Change) {
         let change = SessionChange { session: self.session.clone(), handle: self.handle, change };
         self.record(Record::Session(change.into()));
     }
 
-    fn record(&mut self, record: Record) {
+    pub fn record(&mut self, record: Record) {
         self.log.push((self.now.wall, record.kind(), serde_json::to_string(&record).unwrap()));
         self.state.apply(self.now.wall, &record);
     }

@@ -1,0 +1,90 @@
+//! Value limits, thresholds and prices.
+
+use pass_common::reason::Reason::{self, *};
+use serde_json::{Value, json};
+
+use crate::{node::policy, support::*};
+
+fn limited(limits: Value) -> Node {
+    Node::under(&json!({"actions": "pay", "assets": "*", "limits": limits, "maxPriceAge": "1m"}))
+}
+
+fn pay(node: &mut Node, value: f64) -> Reason {
+    node.act(&json!({"action": "pay", "value": value}))
+}
+
+#[test]
+fn totals_are_exact() {
+    let node = &mut limited(json!({"daily": 0.3}));
+    assert_eq!(
+        [0.1, 0.2, 1e-20].map(|value| pay(node, value)),
+        [Authorized, Authorized, DailyLimitExceeded]
+    );
+}
+
+#[test]
+fn a_day_ends_at_midnight_in_its_zone() {
+    // The node starts at 08:00 UTC.
+    for (zone, hours) in [(None, 16), (Some("Asia/Tokyo"), 7), (Some("America/New_York"), 21)] {
+        let node =
+            &mut Node::under(&json!({"actions": "pay", "limits": {"daily": 1}, "timezone": zone}));
+        assert_eq!(pay(node, 1.0), Authorized);
+        node.wait(hours * 3600 - 1);
+        node.restart();
+        assert_eq!(pay(node, 1.0), DailyLimitExceeded, "{zone:?}");
+        node.wait(1);
+        assert_eq!(pay(node, 1.0), Authorized, "{zone:?}");
+    }
+}
+
+#[test]
+fn an_aggregate_key_is_one_total_across_mandates_and_sessions() {
+    let mut node = Node::new();
+    for (name, key, expected) in
+        [("a", "team", Authorized), ("b", "team", DailyLimitExceeded), ("c", "own", Authorized)]
+    {
+        node.reboot();
+        let mandate =
+            json!({"name": name, "actions": "pay", "limits": {"daily": 10, "aggregate_key": key}});
+        node.attach(policy(&mandate.to_string()).unwrap());
+        assert_eq!(pay(&mut node, 6.0), expected, "{name}");
+    }
+}
+
+#[test]
+fn a_threshold_sends_to_review_and_a_limit_blocks() {
+    let node = &mut limited(json!({"reviewAbove": 5, "perTransaction": 8, "dailyReviewAbove": 10}));
+    let verdicts = [5.01, 8.0, 8.01, 5.0, 5.0, 0.01].map(|value| pay(node, value));
+    assert_eq!(
+        verdicts,
+        [ReviewRequired, ReviewRequired, TxLimitExceeded, Authorized, Authorized, ReviewRequired]
+    );
+}
+
+#[test]
+fn a_missing_or_stale_price_never_allows() {
+    let mut node = limited(json!({"perTransaction": 100, "unit": "USD"}));
+    let order = |quantity| json!({"action": "pay", "asset": "AAPL", "quantity": quantity});
+    assert_eq!(node.act(&json!({"action": "pay"})), EvidenceMissing);
+    assert_eq!(node.act(&json!({"action": "pay", "value": 1, "currency": "EUR"})), EvidenceMissing);
+    node.price("AAPL", "EUR", "1");
+    assert_eq!(node.act(&order(1)), EvidenceMissing);
+    node.price("aapl", "usd", "50");
+    node.wait(60);
+    assert_eq!([2, 3].map(|quantity| node.act(&order(quantity))), [Authorized, TxLimitExceeded]);
+    let understated = json!({"action": "pay", "asset": "AAPL", "quantity": 3, "value": 1});
+    assert_eq!(node.act(&understated), TxLimitExceeded);
+    node.wait(1);
+    assert_eq!(node.act(&order(1)), EvidenceMissing);
+}
+
+#[test]
+fn a_resource_is_free_again_after_its_outcome_or_its_hold() {
+    let mut node = Node::under(&json!({"actions": "edit", "assets": "*", "hold": "5s"}));
+    let edit = json!({"action": "edit", "resource": "page"});
+    assert_eq!([node.act(&edit), node.act(&edit)], [Authorized, ResourceConflict]);
+    node.outcome();
+    assert_eq!(node.act(&edit), Authorized);
+    node.wait(5);
+    assert_eq!(node.act(&edit), Authorized);
+}
