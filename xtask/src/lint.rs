@@ -6,6 +6,7 @@ use std::process::Command;
 use anyhow::Result;
 
 use crate::host::{self, Run, cargo};
+use crate::setup::python;
 
 pub fn run() -> Result<()> {
     cargo("fmt --all --check").run()?;
@@ -17,6 +18,9 @@ pub fn run() -> Result<()> {
         .arg(host::target_dir().join("bpf-lint"))
         .args(["--", "-D", "warnings"])
         .run()?;
+    python::module("ruff format --no-cache --check examples")?.run()?;
+    python::module("ruff check --no-cache examples")?.run()?;
+    python::module("mypy --strict --cache-dir /dev/null examples")?.run()?;
     Command::new("shellcheck").current_dir(host::workspace()).args(shell_scripts()?).run()
 }
 

@@ -21,11 +21,18 @@ impl Node {
     /// The running node, with default settings, that tests share because a first start is slow.
     /// Leave its daemon and configuration alone, and expect other sessions on it.
     pub fn shared() -> Self {
-        let mut node = Self::at(&format!("{}/shared", guest::HOME));
+        Self::shared_with("shared", |_| String::new())
+    }
+
+    /// Like [`shared`](Self::shared), for the tests that give this `name`. The first of them
+    /// makes the node's `config.toml`.
+    pub fn shared_with(name: &str, config: impl FnOnce(&Self) -> String) -> Self {
+        let mut node = Self::at(&format!("{}/{name}", guest::HOME));
         node.shared = true;
         let turn = File::create(format!("{}.lock", node.root)).unwrap();
         turn.lock().unwrap();
         if !node.is_listening() {
+            node.configure(&config(&node));
             node.start();
         }
         node

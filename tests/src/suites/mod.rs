@@ -1,5 +1,6 @@
 //! Each module is a suite, chosen by `cargo xtask test --suite NAME`.
 
+mod authority;
 pub mod files;
 mod gate;
 mod harness;
@@ -8,7 +9,7 @@ pub mod names;
 use pass_tests::Test;
 
 pub fn all() -> Vec<Test> {
-    [harness::tests(), gate::tests(), names::tests(), files::tests()]
+    [harness::tests(), gate::tests(), names::tests(), files::tests(), authority::tests()]
         .into_iter()
         .flatten()
         .collect()

@@ -3,6 +3,7 @@
 mod apt;
 mod kernel;
 mod linker;
+pub mod python;
 mod rust;
 
 use std::fs::File;
@@ -25,6 +26,7 @@ pub fn run() -> Result<()> {
 pub fn for_guests() -> Result<()> {
     let _turn = take_turn()?;
     apt::install_tools()?;
+    python::install()?;
     kernel::download_missing()
 }
 
