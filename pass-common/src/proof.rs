@@ -176,7 +176,7 @@ impl Check {
             }
             Record::Approval(approval) => self.approval(time, *approval)?,
             Record::Revocation(Revocation { revoked: Revoked::Pass(id) }) => {
-                drop(self.revoked.entry(id).or_insert(time))
+                self.revoked.entry(id).or_insert(time);
             }
             Record::Receipt(receipt) => self.receipt(time, &receipt)?,
             Record::Outcome(outcome) => {

@@ -61,9 +61,9 @@ impl Command {
         let open = list(&mut client, key.as_ref())?;
         let (id, decision) = match self {
             Self::List(_) => {
-                return open
-                    .iter()
-                    .try_fold(ExitCode::SUCCESS, |_, review| context.output.show(review, describe));
+                return open.iter().try_fold(ExitCode::SUCCESS, |_, review| {
+                    context.output.show(review, describe)
+                });
             }
             Self::Approve { id, for_session, .. } => {
                 (id, if for_session { Decision::Session } else { Decision::Once })

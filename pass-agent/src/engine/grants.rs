@@ -101,14 +101,14 @@ impl Engine {
             let (session, lapsed) = (grant.lease.session, grant.deadline_boot_ns <= now_boot_ns);
             // Even a grant that has lapsed is renewed, so that work goes on after a suspend.
             match renewable_until(grant).filter(|until| *until > now_boot_ns + 2 * MILLISECOND) {
-                None if lapsed => drop(self.end_grant(handle)),
-                None => drop(self.timers.insert((grant.deadline_boot_ns, handle))),
+                None if lapsed => _ = self.end_grant(handle),
+                None => _ = self.timers.insert((grant.deadline_boot_ns, handle)),
                 Some(until) => {
                     match self.renew(handle, until) {
                         Ok(()) => {}
                         // The mandate or a credential has run out, which ends the chain.
                         Err(refusal) if lapsed && refusal.reason != Reason::ReceiptUnavailable => {
-                            drop(self.end_grant(handle))
+                            _ = self.end_grant(handle)
                         }
                         Err(refusal) => {
                             tracing::warn!("cannot renew a pass yet: {refusal}");

@@ -221,7 +221,7 @@ impl State {
             Revoked::Fingerprint(hash) => self.revoked_fingerprints.extend([hash]),
             Revoked::Identity(name) => self.revoked_identities.extend([name]),
             Revoked::Credential(id) => self.revoked_credentials.extend([id]),
-            Revoked::Suspension(id) => drop(self.mandates.entry(id).or_insert(Standing::Suspended)),
+            Revoked::Suspension(id) => _ = self.mandates.entry(id).or_insert(Standing::Suspended),
             Revoked::Withdrawal(id) => self.mandates.extend([(id, Standing::Withdrawn)]),
             Revoked::Session(_) | Revoked::Epoch(_) => {}
         }

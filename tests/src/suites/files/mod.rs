@@ -1,5 +1,6 @@
 //! Passes for files and programs, protected paths, and what a session can never reach.
 
+mod bypasses;
 mod changes;
 mod descriptors;
 mod grants;
@@ -29,6 +30,7 @@ pub fn tests() -> Vec<Test> {
         host::tests(),
         inside::tests(),
         reports::tests(),
+        bypasses::tests(),
     ]
     .into_iter()
     .flatten()

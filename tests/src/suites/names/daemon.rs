@@ -48,7 +48,7 @@ fn download_and_stand_ins_outlive_the_daemon() {
     let (good, evil, later) = (rig.host("good"), rig.host("evil"), rig.host("later"));
     let (site, file) = (Site::new(&rig.address, &[&good]), guest::file(""));
     let server = far_server(&rig.address, 8443);
-    let session = node.session(&format!("--net {good}:443 --net tls://{good}:8443"));
+    let session = node.session(&format!("--net {good}:443 --net tls://{good}:8443 --write {file}"));
     let stand_ins = [&good, &evil].map(|name| session.resolve(name));
     let greet =
         |index: usize, name| session.send(&format!("{}:8443", stand_ins[index]), tls::hello(name));

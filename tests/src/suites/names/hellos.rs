@@ -146,7 +146,8 @@ fn retransmitted_hello_is_the_one_that_was_checked() {
     let rig = Rig::new();
     let (good, evil) = (hello(&rig.host("good")), hello(&rig.host("evil")));
     let to = format!("{}:443", rig.name("good"));
-    let session = rig.node.session(&format!("--net {to}"));
+    let path = guest::file("");
+    let session = rig.node.session(&format!("--net {to} --write {path}"));
     let listener = network::far(|| TcpListener::bind((rig.address.as_str(), 443)).unwrap());
     // Drops segments longer than a TCP header can be. Accepted sockets inherit it.
     let filter = [
@@ -170,7 +171,7 @@ fn retransmitted_hello_is_the_one_that_was_checked() {
             })
         };
     let changing = |actor: &(dyn Fn(Act) -> Result<(), Errno> + Sync)| {
-        let path = guest::file(&good);
+        fs::write(&path, &good).unwrap();
         let act = Act::SendAndChange { to: to.clone(), path: path.clone(), change: evil.clone() };
         after_loss(actor, act, &|| fs::read(&path).unwrap() == evil)
     };
