@@ -19,26 +19,30 @@ import rfc8785
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
-Json = dict[str, Any]
 
-
-def digest(value: Json) -> str:
+def digest(value: Any) -> str:
     return hashlib.sha256(rfc8785.dumps(value)).hexdigest()
 
 
-def mint(key: Ed25519PrivateKey, issuer: str, session: str, target: str) -> Json:
-    key_hash = hashlib.sha256(key.public_key().public_bytes_raw()).hexdigest()
-    key_id = f"ed25519:{key_hash[:16]}"
-    now = datetime.now(UTC)
-    action: Json = {
+def mint(
+    key: Ed25519PrivateKey, issuer: str, session: str, target: str
+) -> dict[str, Any]:
+    key_id = (
+        "ed25519:"
+        + hashlib.sha256(key.public_key().public_bytes_raw()).hexdigest()[:16]
+    )
+    now = datetime.now(UTC).replace(microsecond=0)
+    action: dict[str, Any] = {
         "schema_version": "osuite.cava.canonical_action.v1",
-        "operation": "tcp_connect",
         "category": "network",
+        "operation": "tcp_connect",
         "target": target,
+        "subject": None,
+        "metadata": {},
     }
-    body: Json = {
+    body: dict[str, Any] = {
         "schema_version": "osuite.action_pass.v1",
-        "pass_id": f"ps_{secrets.token_hex(16)}",
+        "pass_id": secrets.token_hex(16),
         "nonce": secrets.token_hex(16),
         "issuer": {"id": issuer, "key_ref": key_id},
         "holder": {"runtime_session_id": session},
@@ -46,8 +50,8 @@ def mint(key: Ed25519PrivateKey, issuer: str, session: str, target: str) -> Json
             "narrowing_rule": "runtime_may_narrow_never_widen",
             "granted": {
                 "operations": ["tcp_connect"],
-                "resource_scope": [],
                 "destinations": [target],
+                "resource_scope": [],
                 "systems_touched": ["network"],
                 "constraints": {},
             },
@@ -64,29 +68,29 @@ def mint(key: Ed25519PrivateKey, issuer: str, session: str, target: str) -> Json
         "validity": {
             "issued_at": now.isoformat(),
             "not_before": now.isoformat(),
-            "expires_at": (now + timedelta(minutes=5)).isoformat(),
+            "expires_at": (now + timedelta(minutes=1)).isoformat(),
         },
         "risk": {"class": "low", "score": 0},
         "commit_profile": {
             "lane": "fast",
-            "local_only": True,
             "remote_verifier_required": False,
+            "local_only": True,
             "evidence_mode": "receipt_first",
+        },
+        "privacy_profile": {
+            "disclosure": "minimized",
+            "material_class": "boundary_metadata",
+            "fast_lane_requires_minimized": True,
         },
         "evidence_profile": {
             "synchronous_receipt": True,
             "asynchronous_proof_enrichment": True,
         },
-        "privacy_profile": {
-            "material_class": "boundary_metadata",
-            "disclosure": "minimized",
-            "fast_lane_requires_minimized": True,
-        },
     }
-    pass_hash = digest(body)
+    body["pass_hash"] = pass_hash = digest(body)
     signature = key.sign(f"osuite.zerogate.pass.v1\n{pass_hash}".encode())
     return {
-        "pass": {**body, "pass_hash": pass_hash},
+        "pass": body,
         "envelope": {
             "algorithm": "Ed25519",
             "key_id": key_id,
@@ -96,15 +100,10 @@ def mint(key: Ed25519PrivateKey, issuer: str, session: str, target: str) -> Json
     }
 
 
-def main() -> None:
+if __name__ == "__main__":
     if len(sys.argv) != 5:
         sys.exit(__doc__)
-    key_file, issuer, session, target = sys.argv[1:]
-    key = load_pem_private_key(Path(key_file).read_bytes(), password=None)
-    if not isinstance(key, Ed25519PrivateKey):
-        sys.exit(f"{key_file} is not an Ed25519 key")
-    print(json.dumps(mint(key, issuer, session, target)))
-
-
-if __name__ == "__main__":
-    main()
+    private = load_pem_private_key(Path(sys.argv[1]).read_bytes(), None)
+    if not isinstance(private, Ed25519PrivateKey):
+        sys.exit("the key is not Ed25519")
+    print(json.dumps(mint(private, *sys.argv[2:])))

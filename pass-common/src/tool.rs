@@ -29,6 +29,8 @@ pub struct Facts {
     pub value: Option<Decimal>,
     pub unit: Option<String>,
     pub quantity: Option<Decimal>,
+    /// What the quantity could be of: the assets, or without any the resources.
+    pub counted: Vec<String>,
     /// What the action changes, so that no other may at the same time.
     pub changes: Option<String>,
     action: Value,
@@ -80,6 +82,9 @@ impl ToolAction {
                 .map(spelling::text_of)
                 .collect::<Vec<_>>()
         };
+        let listed = |keys: &[&str]| {
+            keys.iter().flat_map(|key| find(&action, key)).flat_map(leaves).collect()
+        };
         let amount = |keys: &[&str]| {
             only(
                 keys,
@@ -93,14 +98,19 @@ impl ToolAction {
             NAMES.iter().filter_map(|key| action[key].as_str()).map(str::to_lowercase).collect();
         Ok(Facts {
             name: only(&NAMES, names)?.unwrap_or("tool_call".into()),
-            assets: texts(&["asset", "resource"]),
-            venues: texts(&["venue", "destination"]),
+            assets: listed(&["asset", "resource"]),
+            venues: listed(&["venue", "destination"]),
             value: amount(&["value", "amount"])?,
             unit: only(
                 &["unit", "currency"],
                 texts(&["unit", "currency"]).iter().map(|unit| unit.to_uppercase()).collect(),
             )?,
             quantity: amount(&["quantity"])?,
+            counted: listed(&[if find(&action, "asset").flat_map(leaves).next().is_some() {
+                "asset"
+            } else {
+                "resource"
+            }]),
             changes: action["resource"]
                 .as_str()
                 .filter(|_| action["effect"] != "read")
@@ -142,6 +152,15 @@ fn find<'a>(action: &'a Value, key: &'a str) -> impl Iterator<Item = &'a Value> 
         .chain(GROUPS.map(|group| &action[group]))
         .map(move |group| &group[key])
         .filter(|value| !value.is_null())
+}
+
+/// Each name in a list or an object counts, so that wrapping one hides it from no rule.
+fn leaves(value: &Value) -> Vec<String> {
+    match value {
+        Value::Array(items) => items.iter().flat_map(leaves).collect(),
+        Value::Object(members) => members.values().flat_map(leaves).collect(),
+        _ => vec![spelling::text_of(value)],
+    }
 }
 
 fn only<T: PartialEq>(keys: &[&str], mut values: Vec<T>) -> Result<Option<T>, String> {

@@ -32,12 +32,13 @@ pub struct Args {
 
 type Measure = fn(&Bench) -> Result<()>;
 
-const MEASURES: [(&str, Measure); 9] = [
+const MEASURES: [(&str, Measure); 10] = [
     ("connect", network::connect),
     ("upload", network::upload),
     ("download", network::download),
     ("present", passes::present),
     ("verify", passes::verify),
+    ("commit", passes::commit),
     ("run", passes::run_true),
     ("name-hello", network::hello_by_name),
     ("name-upload", network::upload_by_name),

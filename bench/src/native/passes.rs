@@ -6,6 +6,8 @@ use std::{
     io::{BufRead as _, BufReader, Read as _, Write as _},
     os::unix::net::UnixStream,
     process::Command,
+    thread,
+    time::Instant,
 };
 
 use anyhow::{Result, ensure};
@@ -88,6 +90,37 @@ pub fn verify(bench: &Bench) -> Result<()> {
     Ok(())
 }
 
+pub fn commit(bench: &Bench) -> Result<()> {
+    const CLIENTS: usize = 64;
+    const EACH: usize = 200;
+    let _session = bench.confined("commit", "")?;
+    let mut api = Api::connect(bench, "commit")?;
+    let action = json!({ "action": "refund", "value": 20 });
+    let request = json!({ "session": "commit", "grant": { "tool": action }, "uses": 1_000_000 });
+    let pass = api.post("/v1/passes/issue", &request.to_string())?;
+    let body = format!(r#"{{"pass":{pass},"action":{action}}}"#);
+
+    let samples = interleave(1, |_| repeat(50, || api.authorize("/v1/commit", &body)))?;
+    let title = "commit: a tool action through the API, durable";
+    Table::print(title, None, ["one client"].into_iter().zip(samples))
+        .median_target("one client", 500e-6);
+
+    let clients =
+        (0..CLIENTS).map(|_| Api::connect(bench, "commit")).collect::<Result<Vec<_>>>()?;
+    let (start, body) = (Instant::now(), &body);
+    thread::scope(|scope| {
+        let work = |mut api: Api| {
+            scope.spawn(move || (0..EACH).try_for_each(|_| api.authorize("/v1/commit", body)))
+        };
+        let threads: Vec<_> = clients.into_iter().map(work).collect();
+        threads.into_iter().try_for_each(|thread| thread.join().expect("a client panicked"))
+    })?;
+    let rate = (CLIENTS * EACH) as f64 / start.elapsed().as_secs_f64();
+    let verdict = if rate >= 20_000.0 { "met" } else { "MISSED" };
+    println!("  {CLIENTS} clients: {rate:.0} commits a second; target at least 20000: {verdict}");
+    Ok(())
+}
+
 pub fn run_true(bench: &Bench) -> Result<()> {
     let samples = interleave(2, |row| match row {
         0 => repeat(2, || host::output(&mut Command::new("true"))),
@@ -118,7 +151,11 @@ impl Api {
     }
 
     fn present(&mut self, pass: &str) -> Result<()> {
-        let verdict = self.post("/v1/passes/present", pass)?;
+        self.authorize("/v1/passes/present", pass)
+    }
+
+    fn authorize(&mut self, path: &str, body: &str) -> Result<()> {
+        let verdict = self.post(path, body)?;
         ensure!(verdict.contains("\"AUTHORIZED\""), "the pass was refused: {verdict}");
         Ok(())
     }

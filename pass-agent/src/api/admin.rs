@@ -1,13 +1,12 @@
 //! The admin socket. Root can do everything here, and an approver what its key signs.
 
-use std::{rc::Rc, sync::Arc, time::Duration};
+use std::{cell::RefCell, rc::Rc, time::Duration};
 
 use anyhow::{Context as _, Result, bail};
 use hyper::Method;
 use pass_common::abi::Handle;
 use tokio::{
     net::{UnixListener, UnixStream},
-    sync::Semaphore,
     task::spawn_local,
 };
 
@@ -16,8 +15,9 @@ use crate::{kernel::Table, protocol::*, sys::cgroup};
 
 /// Far above a session with thousands of grants and the largest mandate.
 const MAX_BODY: usize = 16 << 20;
-/// Connections that are not root's.
-const GUESTS: usize = 32;
+/// Connections that are not root's: in all, and of one user, who so cannot lock approvers out.
+const GUESTS: usize = 128;
+const GUESTS_PER_USER: usize = 8;
 
 /// What the API needs from the rest of the daemon, besides the engine.
 pub trait Node: 'static {
@@ -32,13 +32,36 @@ pub struct Admin<N> {
     node: Rc<N>,
 }
 
+/// A guest's place in the list of connected users.
+struct Seat(Rc<RefCell<Vec<u32>>>, u32);
+
+impl Seat {
+    fn take(guests: &Rc<RefCell<Vec<u32>>>, stream: &UnixStream) -> Option<Self> {
+        let (uid, mut seated) = (stream.peer_cred().ok()?.uid(), guests.borrow_mut());
+        let own = seated.iter().filter(|other| **other == uid).count();
+        (seated.len() < GUESTS && own < GUESTS_PER_USER).then(|| {
+            seated.push(uid);
+            Self(guests.clone(), uid)
+        })
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        let mut seated = self.0.borrow_mut();
+        if let Some(index) = seated.iter().position(|uid| *uid == self.1) {
+            seated.swap_remove(index);
+        }
+    }
+}
+
 impl<N: Node> Admin<N> {
     pub fn new(flows: Rc<Flows>, node: Rc<N>) -> Result<Rc<Self>> {
         Ok(Rc::new(Self { cgroups: flows.planner.kernel.table("CGROUPS")?, flows, node }))
     }
 
     pub async fn serve(self: Rc<Self>, listener: UnixListener) {
-        let guests = Arc::new(Semaphore::new(GUESTS));
+        let guests = Rc::new(RefCell::new(Vec::new()));
         loop {
             let stream = match listener.accept().await {
                 Ok((stream, _)) => stream,
@@ -54,13 +77,10 @@ impl<N: Node> Admin<N> {
                 spawn_local(converse(stream, MAX_BODY, async move |call| {
                     admin.route(call, pid).await
                 }));
-            } else if let Ok(permit) = guests.clone().try_acquire_owned() {
+            } else if let Some(seat) = Seat::take(&guests, &stream) {
                 let route = async move |call| admin.route_guest(call, caller.clone().err()).await;
                 spawn_local(async move {
-                    (
-                        tokio::time::timeout(PATIENCE, converse(stream, 64 << 10, route)).await,
-                        permit,
-                    )
+                    (tokio::time::timeout(PATIENCE, converse(stream, 64 << 10, route)).await, seat)
                 });
             }
         }

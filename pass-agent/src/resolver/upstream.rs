@@ -13,9 +13,12 @@ use hickory_resolver::{
 
 use crate::sys;
 
+/// Changes whenever the settings file does.
+type Stamp = Option<[i64; 4]>;
+
 pub struct Upstream {
     path: PathBuf,
-    current: RefCell<Option<(Option<[i64; 4]>, Rc<TokioResolver>)>>,
+    current: RefCell<Option<(Stamp, Rc<TokioResolver>)>>,
 }
 
 impl Upstream {

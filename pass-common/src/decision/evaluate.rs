@@ -74,8 +74,9 @@ pub fn evaluate(
     let Some(policy) = session.policy.as_deref() else { return Ok(allowance) };
     let (reviews_the_rest, is_approved) =
         (policy.mandate.review_the_rest == Some(true), approved.count >= policy.approvals_needed());
+    let mut rules = Vec::new();
     let found = match facts {
-        Some(facts) => find_for_tool(policy, facts)?,
+        Some(facts) => find_for_tool(policy, facts, &mut rules)?,
         None => find_for_kernel(policy, question)?,
     };
     let mut review = None;
@@ -88,9 +89,9 @@ pub fn evaluate(
         review = Some("the mandate sends this to review".into());
     }
     if let Some(facts) = facts {
-        let rule = found.map(|found| found.rule);
+        let rules: Vec<_> = found.map(|found| found.rule).into_iter().chain(rules).collect();
         review = risk::assess(
-            &risk::Context { state, policy, rule, facts, approved, now: question.now },
+            &risk::Context { state, policy, rules: &rules, facts, approved, now: question.now },
             &mut allowance,
         )?
         .or(review);
@@ -164,7 +165,12 @@ fn find_for_kernel<'a>(
     }))
 }
 
-fn find_for_tool<'a>(policy: &'a Policy, facts: &Facts) -> Found<'a> {
+/// `reviewing` gets the rules that send the action to review.
+fn find_for_tool<'a>(
+    policy: &'a Policy,
+    facts: &Facts,
+    reviewing: &mut Vec<&'a Rule>,
+) -> Found<'a> {
     let Facts { name, assets, venues, .. } = facts;
     let mandate = &policy.mandate;
     // To narrow, one listed asset is enough. To allow, all must be listed, and one must be given.
@@ -190,6 +196,8 @@ fn find_for_tool<'a>(policy: &'a Policy, facts: &Facts) -> Found<'a> {
     ActionNotAllowed.when(narrows(Effect::Prohibit).next().is_some(), || {
         format!("the mandate prohibits {name:?}")
     })?;
+
+    reviewing.extend(narrows(Effect::Review).map(|found| found.rule));
 
     let on_assets = || {
         matches.iter().filter(|found| {

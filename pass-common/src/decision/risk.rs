@@ -18,7 +18,8 @@ use crate::{
 pub struct Context<'a> {
     pub state: &'a State,
     pub policy: &'a Policy,
-    pub rule: Option<&'a Rule>,
+    /// The rule that allows the action, if any, and those that send it to review.
+    pub rules: &'a [&'a Rule],
     pub facts: &'a Facts,
     pub approved: Approved,
     pub now: Now,
@@ -26,16 +27,16 @@ pub struct Context<'a> {
 
 /// Applies the limits and notes what a commit is charged. Returns why it needs review, if it does.
 pub fn assess(context: &Context, allowance: &mut Allowance) -> Result<Option<String>, Refusal> {
-    let Context { policy, rule, facts, approved, .. } = *context;
+    let Context { policy, rules, facts, approved, .. } = *context;
     let mandate = &policy.mandate;
-    let own = rule.and_then(|rule| Some((rule.limits.as_ref()?, Some(rule_key(rule, "")))));
+    let has_no_value = rules.first().is_some_and(|rule| rule.has_value == Some(false));
+    let own =
+        rules.iter().filter_map(|rule| Some((rule.limits.as_ref()?, Some(rule_key(rule, "")))));
     let (mut review, mut exceeded) = (None, Vec::new());
     for (limits, rule_key) in mandate.limits.iter().map(|limits| (limits, None)).chain(own) {
         let value = match worth(context, limits) {
             Ok(Some(value)) => value,
-            Ok(None)
-                if rule.is_some_and(|rule| rule.has_value == Some(false)) || approved.in_review =>
-            {
+            Ok(None) if has_no_value || approved.in_review => {
                 continue;
             }
             Ok(None) => {
@@ -94,9 +95,7 @@ pub fn assess(context: &Context, allowance: &mut Allowance) -> Result<Option<Str
     allowance.recorded = recorded.collect();
     let conflict = hold(context, allowance);
     if !approved.in_review {
-        allowance
-            .doubts
-            .extend(rule.into_iter().flat_map(|rule| gaps(rule, facts)).chain(conflict));
+        allowance.doubts.extend(rules.iter().flat_map(|rule| gaps(rule, facts)).chain(conflict));
     }
     Ok(review)
 }
@@ -134,12 +133,12 @@ fn worth(
         }
         (value, _) => value,
     };
-    match facts.quantity.zip(facts.assets.first()).map(|(quantity, asset)| priced(quantity, asset))
-    {
-        Some(Ok(by_quantity)) => Ok(Some(by_quantity.max(stated.unwrap_or_default()))),
-        Some(Err(missing)) if stated.is_none() => Err(missing),
-        _ => Ok(stated),
-    }
+
+    facts
+        .counted
+        .iter()
+        .filter_map(|asset| Some(priced(facts.quantity?, asset)))
+        .try_fold(stated, |most, by_quantity| Ok(most.max(Some(by_quantity?))))
 }
 
 fn gaps(rule: &Rule, facts: &Facts) -> impl Iterator<Item = Refusal> {

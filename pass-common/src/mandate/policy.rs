@@ -288,11 +288,15 @@ fn net_key(Destination { transport, port, .. }: &Destination, host: &Host) -> St
 }
 
 fn tool_key(name: &str, asset: &str) -> String {
-    format!("tool {name}\0{asset}")
+    format!("tool {name}\0{}", asset.to_ascii_lowercase())
 }
 
 fn start_key(name: &str, start: &str) -> String {
-    if start.is_empty() { tool_key(name, "") } else { format!("start {name}\0{start}") }
+    if start.is_empty() {
+        tool_key(name, "")
+    } else {
+        format!("start {name}\0{}", start.to_ascii_lowercase())
+    }
 }
 
 impl PartialEq for Policy {

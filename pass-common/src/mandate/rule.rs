@@ -95,9 +95,15 @@ impl Names {
             || may_start() && ends.take(512).any(|end| self.starts.contains(&name[..end]))
     }
 
-    /// For rules that narrow: a name with a `..` could lead under any start.
+    /// For rules that narrow: a service may ignore letter case, and a name with a `..` could lead
+    /// under any start.
     pub fn may_contain(&self, name: &str) -> bool {
-        self.contains(name) || self.has_starts() && climbs(name)
+        let begins = |start: &String| {
+            name.get(..start.len()).is_some_and(|head| head.eq_ignore_ascii_case(start))
+        };
+        self.exact.iter().any(|exact| exact.eq_ignore_ascii_case(name))
+            || self.starts.iter().any(begins)
+            || self.has_starts() && climbs(name)
     }
 
     pub(super) fn has_starts(&self) -> bool {

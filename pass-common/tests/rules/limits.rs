@@ -74,8 +74,31 @@ fn a_missing_or_stale_price_never_allows() {
     assert_eq!([2, 3].map(|quantity| node.act(&order(quantity))), [Authorized, TxLimitExceeded]);
     let understated = json!({"action": "pay", "asset": "AAPL", "quantity": 3, "value": 1});
     assert_eq!(node.act(&understated), TxLimitExceeded);
+    let mixed = json!({"action": "pay", "asset": ["AAPL", "MSFT"], "quantity": 1});
+    assert_eq!(node.act(&mixed), EvidenceMissing);
+    node.price("MSFT", "USD", "101");
+    assert_eq!(node.act(&mixed), TxLimitExceeded);
     node.wait(1);
     assert_eq!(node.act(&order(1)), EvidenceMissing);
+    assert_eq!(node.act(&understated), EvidenceMissing);
+}
+
+#[test]
+fn a_review_rule_keeps_its_limits_beside_a_rule_that_allows() {
+    let review = json!({"action": "pay", "limits": {"perTransaction": 5}});
+    let node = &mut Node::under(&json!({"actions": "pay", "review": review}));
+    assert_eq!([5.0, 6.0].map(|value| pay(node, value)), [ReviewRequired, TxLimitExceeded]);
+}
+
+#[test]
+fn a_prohibited_asset_stays_so_in_another_case_or_wrapping() {
+    let prohibit = json!({"action": "pay", "assets": ["AAPL", "keys/*"]});
+    let mut node = Node::under(&json!({"actions": "pay", "assets": "*", "prohibited": prohibit}));
+    let mut act = |asset: Value| node.act(&json!({"action": "pay", "asset": asset}));
+    for asset in [json!("aapl"), json!(["MSFT", "AAPL"]), json!({"id": "AAPL"}), json!("Keys/a")] {
+        assert_eq!(act(asset.clone()), ActionNotAllowed, "{asset}");
+    }
+    assert_eq!(act(json!("MSFT")), Authorized);
 }
 
 #[test]

@@ -223,14 +223,16 @@ fn hash_arguments(start: u64, skipped: u64, count: u64) -> u64 {
 fn has_interpreter(memory: Kernel) -> bool {
     const AT_BASE: u64 = 7;
     let vector = memory.untyped().at(Field::MemoryAuxv);
-    let entries: [[u64; 2]; 12] = vector.read();
-    if entries[0][0] >> 32 == 0 {
-        return entries.iter().any(|[kind, value]| *kind == AT_BASE && *value != 0);
-    }
-    // A 32-bit process has entries of half the size.
-    entries
-        .as_flattened()
-        .iter()
-        .take(12)
-        .any(|entry| *entry as u32 == AT_BASE as u32 && *entry >> 32 != 0)
+    // One entry at a time: all twelve would not fit on the stack.
+    let is_narrow = vector.read::<u64>() >> 32 != 0;
+    (0..12).any(|index| {
+        if is_narrow {
+            // A 32-bit process has entries of half the size.
+            let [kind, value] = Kernel(vector.0 + index * 8).read::<[u32; 2]>();
+            u64::from(kind) == AT_BASE && value != 0
+        } else {
+            let [kind, value] = Kernel(vector.0 + index * 16).read::<[u64; 2]>();
+            kind == AT_BASE && value != 0
+        }
+    })
 }

@@ -211,7 +211,7 @@ fn keyrings_are_out_of_reach() {
     assert_eq!(owner.does(&length), 1);
     assert_refused(&[&update, "key-new inside"]);
     // The kernel reports a key that may not be read as one that is not there.
-    confined_roots().into_iter().for_each(|mut actor| drop(actor.tries(&length).unwrap_err()));
+    confined_roots().into_iter().for_each(|mut actor| _ = actor.tries(&length).unwrap_err());
     assert_eq!(owner.does(&length), 1);
     owner.does(&update);
     assert_eq!(owner.does(&length), 2);
