@@ -209,9 +209,14 @@ fn keyrings_are_out_of_reach() {
     let key = owner.does(format!("key-new {}", guest::unique("key")));
     let (length, update) = (format!("key-length {key}"), format!("key-update {key}"));
     assert_eq!(owner.does(&length), 1);
-    assert_refused(&[&update, "key-new inside"]);
-    // The kernel reports a key that may not be read as one that is not there.
-    confined_roots().into_iter().for_each(|mut actor| _ = actor.tries(&length).unwrap_err());
+    assert_refused(&[&update]);
+    // The kernel reports a key or keyring that may not be searched as one that is not there.
+    let name = guest::unique("inside");
+    for mut actor in confined_roots() {
+        actor.tries(&length).unwrap_err();
+        assert_eq!(actor.tries(format!("key-new {name}")).unwrap_err().0, libc::ENOKEY);
+    }
+    assert!(!std::fs::read_to_string("/proc/keys").unwrap().contains(&name));
     assert_eq!(owner.does(&length), 1);
     owner.does(&update);
     assert_eq!(owner.does(&length), 2);
