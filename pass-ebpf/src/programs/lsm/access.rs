@@ -292,7 +292,7 @@ impl Access {
             } else if search.cursor[2] > first * 2 {
                 // A pass to write a path also lets the session read it.
                 let as_read =
-                    search.cursor[2] % 2 == 0 && search.event.operation == Operation::Read as u8;
+                    search.cursor[2] & 1 == 0 && search.event.operation == Operation::Read as u8;
                 search.cursor[2] = (search.cursor[2] - 1) & if as_read { !0 } else { !1 };
                 let key =
                     trail.grant(search.cursor[2] / 2).filter(|key| *key != skipped).unwrap_or(0);
