@@ -190,8 +190,13 @@ mod tests {
             .unwrap_or_else(|| panic!("{} has no example", command.get_name()))
             .to_string();
         for example in help.lines().skip(1) {
-            let words =
-                shlex::split(example).unwrap().into_iter().skip_while(|word| word != "pass-agent");
+            // An action's file is read while the arguments are parsed.
+            let action = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/refund.json");
+            let words = shlex::split(example)
+                .unwrap()
+                .into_iter()
+                .skip_while(|word| word != "pass-agent")
+                .map(|word| if word == "refund.json" { action.into() } else { word });
             let parsed = super::Cli::command()
                 .try_get_matches_from(words.take_while(|word| word != ">" && word != "|"));
             assert!(parsed.is_ok(), "{example}: {}", parsed.unwrap_err());
