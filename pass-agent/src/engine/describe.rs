@@ -28,8 +28,10 @@ pub fn receipt(event: &Event, name: Option<&str>, text: &[u8], spelling: &Spelli
         Some(name) => format!("{name}:{port}"),
         None => SocketAddr::new(address, port as u16).to_string(),
     };
-    let paths =
-        || text.split(|byte| *byte == 0).map(|path| spelling.path(event.to.address.0, path));
+    let paths = || {
+        text.split(|byte| *byte == 0)
+            .map(|path| spelling.path(event.session, event.to.address.0, path))
+    };
     let file = || paths().collect::<Vec<_>>().join(" -> ");
     let outsider = || {
         if port == 0 { "a process outside the session".into() } else { format!("process {port}") }

@@ -132,8 +132,11 @@ impl Engine {
         if !text.is_empty() && event.operation != Operation::Connect as u8 {
             let runner =
                 self.state.sessions.get(&event.session).and_then(|session| session.opening.runner);
-            self.spelling
-                .learn(event.to.address.0, [event.process.pid as u32].into_iter().chain(runner));
+            self.spelling.learn(
+                event.session,
+                event.to.address.0,
+                [event.process.pid as u32].into_iter().chain(runner),
+            );
         }
         let mut receipt = describe::receipt(event, name.as_deref(), text, &self.spelling);
         if let Some(needed) = receipt.needs.as_ref().filter(|_| receipt.reason == Reason::NoPass) {

@@ -9,6 +9,7 @@ use std::{
 };
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use pass_common::abi::Handle;
 
 use crate::{
     sys::mounts::{self, Mount},
@@ -19,8 +20,9 @@ pub struct Spelling {
     /// Signals each change of the table.
     watch: File,
     table: Vec<Mount>,
-    /// Mounts of other namespaces, by device and id. `None` for one that could not be found.
-    foreign: HashMap<[u64; 2], Option<Mount>>,
+    /// Mounts of other namespaces, by session, device and id: the kernel reuses the last two.
+    /// `None` for one that could not be found.
+    foreign: HashMap<(Handle, [u64; 2]), Option<Mount>>,
 }
 
 impl Spelling {
@@ -41,10 +43,15 @@ impl Spelling {
     }
 
     /// Looks for a mount that is not ours in the tables of these processes.
-    pub fn learn(&mut self, mount @ [device, id]: [u64; 2], pids: impl Iterator<Item = u32>) {
+    pub fn learn(
+        &mut self,
+        session: Handle,
+        mount @ [device, id]: [u64; 2],
+        pids: impl Iterator<Item = u32>,
+    ) {
         if id != 0
             && !self.table.iter().any(|ours| ours.id == id)
-            && !self.foreign.contains_key(&mount)
+            && !self.foreign.contains_key(&(session, mount))
         {
             if self.foreign.len() >= 4096 {
                 self.foreign.clear();
@@ -52,16 +59,18 @@ impl Spelling {
             let mut tables = pids.flat_map(|pid| {
                 mounts::table_at(&format!("/proc/{pid}/mountinfo")).unwrap_or_default()
             });
-            self.foreign
-                .insert(mount, tables.find(|theirs| (theirs.device, theirs.id) == (device, id)));
+            self.foreign.insert(
+                (session, mount),
+                tables.find(|theirs| (theirs.device, theirs.id) == (device, id)),
+            );
         }
     }
 
     /// Goes through the mount that was used, or else through the first that shows the file.
-    pub fn path(&self, [device, mount_id]: [u64; 2], inside: &[u8]) -> String {
+    pub fn path(&self, session: Handle, [device, mount_id]: [u64; 2], inside: &[u8]) -> String {
         let inside = Path::new(OsStr::from_bytes(if inside.is_empty() { b"/" } else { inside }));
         let theirs =
-            self.foreign.iter().filter(|([of, _], _)| *of == device).flat_map(|(_, mount)| mount);
+            self.foreign.iter().filter(|((of, _), _)| *of == session).flat_map(|(_, mount)| mount);
         let showing = self
             .table
             .iter()
