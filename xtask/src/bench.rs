@@ -25,7 +25,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     setup::run()?;
-    let (agent, bench) = (args.agent.binary()?, build::release("pass-bench")?);
+    let (agent, bench) = (args.agent.binary()?, args.agent.companion("pass-bench")?);
     match args.filter.as_deref().unwrap_or_default() {
         "files" => in_guest(args.kernel, bench, agent),
         filter => natively(&bench, &agent, filter),

@@ -1,4 +1,4 @@
-//! Builds what runs in a guest. Always optimised: emulation is slow enough already.
+//! Builds what tests and benchmarks run. Optimised by default: emulation is slow enough already.
 
 use std::path::{self, PathBuf};
 
@@ -6,25 +6,32 @@ use anyhow::Result;
 
 use crate::host::{self, Run};
 
+pub const QUICK: &str = "--config xtask/quick.toml";
+
 /// Which `pass-agent` to drive.
 #[derive(clap::Args)]
 pub struct Agent {
     /// Use this pass-agent binary instead of building one
     #[arg(long, value_name = "PATH")]
     agent: Option<PathBuf>,
+    /// Build our own crates without optimisation, which suits tests that run on this machine
+    #[arg(long)]
+    quick: bool,
 }
 
 impl Agent {
     pub fn binary(&self) -> Result<PathBuf> {
         match &self.agent {
             Some(given) => Ok(path::absolute(given)?),
-            None => release("pass-agent"),
+            None => self.companion("pass-agent"),
         }
     }
-}
 
-/// Builds the binary of `package` and returns its path.
-pub fn release(package: &str) -> Result<PathBuf> {
-    host::cargo("build --release --package").arg(package).run()?;
-    Ok(host::target_dir().join("release").join(package))
+    /// Builds one of the workspace's binaries and returns its path.
+    pub fn companion(&self, name: &str) -> Result<PathBuf> {
+        // With the whole workspace selected, all binaries share one build of their dependencies.
+        let quick = if self.quick { QUICK } else { "" };
+        host::cargo(&format!("build --workspace --release --bin {name} {quick}")).run()?;
+        Ok(host::target_dir().join("release").join(name))
+    }
 }

@@ -18,7 +18,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     setup::run()?;
-    let (agent, tests) = (args.agent.binary()?, build::release("pass-tests")?);
+    let (agent, tests) = (args.agent.binary()?, args.agent.companion("pass-tests")?);
     eprintln!("Booting Linux {}", args.kernel);
     let mut vm = Vm::new(args.kernel, [tests, "demo".into(), agent]);
     vm.deadline = Some(std::time::Duration::from_secs(300));

@@ -5,6 +5,7 @@ mod build;
 mod demo;
 mod host;
 mod lint;
+mod sandbox;
 mod setup;
 mod test;
 mod vm;

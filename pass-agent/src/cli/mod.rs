@@ -6,6 +6,7 @@ mod conformance;
 mod grants;
 mod inputs;
 mod mandates;
+mod manual;
 mod node;
 mod output;
 mod passes;
@@ -86,6 +87,7 @@ enum Command {
     #[command(subcommand)]
     Receipts(receipts::Command),
     Conformance(conformance::Conformance),
+    Manual(manual::Manual),
 }
 
 #[derive(Args)]
@@ -156,6 +158,7 @@ fn execute(Cli { root, json, command }: Cli) -> Result<ExitCode> {
         Command::Price(command) => command.execute(context),
         Command::Receipts(command) => command.execute(context),
         Command::Conformance(command) => command.execute(context),
+        Command::Manual(command) => command.execute(),
     }
 }
 

@@ -53,7 +53,8 @@ impl Cgroup {
         fs::write(format!("{}/cgroup.procs", self.path), "0").unwrap();
     }
 
-    pub(crate) fn place(&self, command: &mut Command) {
+    /// Makes a command start in this cgroup.
+    pub fn place(&self, command: &mut Command) {
         let procs = File::create(format!("{}/cgroup.procs", self.path)).unwrap();
         // SAFETY: the hook makes one write system call, which is safe between fork and exec.
         unsafe { command.pre_exec(move || (&procs).write_all(b"0")) };

@@ -16,7 +16,7 @@ pub(crate) const HOME: &str = "/tmp/pass-tests";
 
 /// Readies a fresh guest, and refuses to go on anywhere else.
 pub fn prepare(agent: &str) {
-    assert_is_guest();
+    assert_is_throwaway();
     fs::create_dir_all(HOME).unwrap();
     // Copies start faster, and do not change when the host rebuilds.
     fs::copy(agent, AGENT).unwrap_or_else(|error| panic!("cannot copy {agent}: {error}"));
@@ -26,7 +26,18 @@ pub fn prepare(agent: &str) {
     Cgroup::for_process(process::id()).enter();
 }
 
-pub(crate) fn assert_is_guest() {
+/// Whether this is the host's kernel, behind namespaces. Daemons then run with `--network-only`.
+pub fn is_sandbox() -> bool {
+    fs::exists("/run/pass-sandbox").unwrap()
+}
+
+pub(crate) fn assert_is_throwaway() {
+    if !is_sandbox() {
+        assert_is_guest();
+    }
+}
+
+fn assert_is_guest() {
     let command_line = fs::read_to_string("/proc/cmdline").unwrap();
     assert!(command_line.contains("pass_agent.guest"), "this runs only in a guest of cargo xtask");
 }

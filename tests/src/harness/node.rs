@@ -113,7 +113,16 @@ impl Node {
     /// `pass-agent ARGS`, not yet started.
     pub fn command(&self, args: &str) -> Command {
         let mut command = Command::new(guest::AGENT);
-        command.args(["--root", &self.root]).args(args.split_whitespace());
+        let mut words = args.split_whitespace();
+        command.args(["--root", &self.root]).args(words.next());
+        if guest::is_sandbox() {
+            match args.split_whitespace().next() {
+                Some("daemon") => command.arg("--network-only"),
+                Some("run") => command.args(["--network-only", "--user", "nobody"]),
+                _ => &mut command,
+            };
+        }
+        command.args(words);
         command
     }
 

@@ -19,6 +19,8 @@ pub struct Test {
     boot: Boot,
     deadline: Duration,
     alone: bool,
+    kernels: &'static str,
+    on_demand: bool,
 }
 
 enum Boot {
@@ -38,7 +40,8 @@ pub enum Phase {
 pub fn test<F: Fn() + Sync + 'static>(body: F) -> Test {
     let (_, name) = any::type_name::<F>().split_once("::suites::").expect("tests live in suites");
     let deadline = Duration::from_secs(150);
-    Test { name, body: Box::new(body), boot: Boot::Standard, deadline, alone: false }
+    let (body, boot) = (Box::new(body), Boot::Standard);
+    Test { name, body, boot, deadline, alone: false, kernels: "each", on_demand: false }
 }
 
 impl Test {
@@ -50,6 +53,22 @@ impl Test {
     /// Runs after the others and beside none, for a test that disturbs the whole guest.
     pub fn alone(self) -> Self {
         Self { alone: true, ..self }
+    }
+
+    /// Runs in only one of the guests, for what does not depend on the kernel's version.
+    pub fn on_one_kernel(self) -> Self {
+        Self { kernels: "one", ..self }
+    }
+
+    /// Like [`on_one_kernel`](Self::on_one_kernel), for a test that also passes with
+    /// `--network-only`. It runs in a sandbox on the host, where the host allows one.
+    pub fn on_any_kernel(self) -> Self {
+        Self { kernels: "any", ..self }
+    }
+
+    /// Runs only with `--all`, or when its suite is named.
+    pub fn on_demand(self) -> Self {
+        Self { on_demand: true, ..self }
     }
 
     /// Runs in a guest booted without `bpf` in `lsm=`.
@@ -64,7 +83,7 @@ impl Test {
     }
 }
 
-/// Prints the name, boot and deadline of each test, for xtask to plan with.
+/// Prints what each test needs, for xtask to plan with.
 pub fn list(tests: &[Test]) {
     for test in tests {
         let boot = match test.boot {
@@ -72,7 +91,8 @@ pub fn list(tests: &[Test]) {
             Boot::NoBpfLsm => "no-bpf-lsm",
             Boot::PowerCut { .. } => "power-cut",
         };
-        println!("{} {boot} {}", test.name, test.deadline.as_secs());
+        let when = if test.on_demand { "on-demand" } else { "always" };
+        println!("{} {boot} {} {when} {}", test.name, test.kernels, test.deadline.as_secs());
     }
 }
 
@@ -100,7 +120,7 @@ pub fn run(tests: &[Test], agent: &str, names: &[&str], phase: Phase) -> ExitCod
 
 /// The child's side of [`run`].
 pub fn run_body(tests: &[Test], name: &str, phase: Phase) {
-    guest::assert_is_guest();
+    guest::assert_is_throwaway();
     Cgroup::for_process(process::id()).enter();
     let test = find(tests, name);
     match (phase, &test.boot) {

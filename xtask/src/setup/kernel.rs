@@ -10,7 +10,7 @@ use clap::ValueEnum;
 use super::apt;
 use crate::host::{self, Run};
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(PartialEq, Clone, Copy, ValueEnum)]
 pub enum Kernel {
     #[value(name = "6.1")]
     Oldest,

@@ -3,28 +3,30 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
 use super::{Args, Tally};
-use crate::build;
 use crate::host::{self, Run};
+use crate::sandbox;
 use crate::setup::Kernel;
 use crate::vm::{Outcome, Vm};
 
 const BOOT_ALLOWANCE: Duration = Duration::from_secs(90);
 
 pub fn run(args: &Args, tally: &mut Tally) -> Result<()> {
-    let tests = build::release("pass-tests")?;
+    let tests = args.agent.companion("pass-tests")?;
     let listing = Command::new(&tests).arg("list").read()?;
     let mut plan = listing.lines().map(Test::parse).collect::<Result<Vec<_>>>()?;
     if let Some(suite) = &args.suite {
         let suites: BTreeSet<_> = plan.iter().map(Test::suite).collect();
         ensure!(suites.contains(suite.as_str()), "no suite {suite}: try unit or one of {suites:?}");
         plan.retain(|test| test.suite() == suite);
+    } else if !args.all {
+        plan.retain(|test| !test.on_demand);
     }
     plan.retain(|test| test.name.contains(args.filter.as_deref().unwrap_or_default()));
     if plan.is_empty() {
@@ -32,10 +34,28 @@ pub fn run(args: &Args, tally: &mut Tally) -> Result<()> {
     }
 
     let agent = args.agent.binary()?;
-    let needing = |boot| plan.iter().filter(|test| test.boot == boot).collect::<Vec<_>>();
+    let anywhere: Vec<_> = plan.iter().filter(|test| test.kernels == "any").collect();
+    let is_on_host =
+        args.kernel.is_none() && !anywhere.is_empty() && sandbox::works(&agent.clone().into());
+    if is_on_host {
+        println!("\nThis machine's kernel, with --network-only");
+        let command = command(&tests, "run", &agent, &anywhere);
+        judge("this machine", &anywhere, tally, |on_line| sandbox::run(&command, on_line));
+    }
+
+    // Tests that need only one kernel are dealt out in turn, by their place in the plan.
+    let runs_on = |kernel: Kernel, index: usize, test: &Test| match test.kernels {
+        "any" if is_on_host => false,
+        "any" | "one" if args.kernel.is_none() => Kernel::ALL[index % Kernel::ALL.len()] == kernel,
+        _ => true,
+    };
     let run_on = |kernel| {
         let (guest, mut tally) =
             (Guest { kernel, tests: tests.clone(), agent: agent.clone() }, Tally::default());
+        let own = plan.iter().enumerate().filter(|(index, test)| runs_on(kernel, *index, test));
+        let needing = |boot| {
+            own.clone().map(|(_, test)| test).filter(|test| test.boot == boot).collect::<Vec<_>>()
+        };
         guest.run_together(&needing("standard"), true, &mut tally);
         guest.run_together(&needing("no-bpf-lsm"), false, &mut tally);
         for test in needing("power-cut") {
@@ -61,15 +81,20 @@ pub fn run(args: &Args, tally: &mut Tally) -> Result<()> {
 struct Test<'a> {
     name: &'a str,
     boot: &'a str,
+    /// `each`, `one`, or `any`, which includes this machine's.
+    kernels: &'a str,
+    on_demand: bool,
     deadline: Duration,
 }
 
 impl<'a> Test<'a> {
     fn parse(line: &'a str) -> Result<Self> {
         let fields: Vec<_> = line.split(' ').collect();
-        let [name, boot, seconds] = fields.try_into().ok().context("bad line in the test list")?;
+        let [name, boot, kernels, when, seconds] =
+            fields.try_into().ok().context("bad line in the test list")?;
         ensure!(["standard", "no-bpf-lsm", "power-cut"].contains(&boot), "unknown boot {boot}");
-        Ok(Self { name, boot, deadline: Duration::from_secs(seconds.parse()?) })
+        let deadline = Duration::from_secs(seconds.parse()?);
+        Ok(Self { name, boot, kernels, on_demand: when == "on-demand", deadline })
     }
 
     fn suite(&self) -> &'a str {
@@ -107,9 +132,7 @@ impl Guest {
     }
 
     fn vm(&self, verb: &str, tests: &[&Test]) -> Vm {
-        let mut command: Vec<OsString> = vec![(&self.tests).into(), verb.into()];
-        command.push((&self.agent).into());
-        command.extend(tests.iter().map(|test| test.name.into()));
+        let command = command(&self.tests, verb, &self.agent, tests);
         let deadline = BOOT_ALLOWANCE + tests.iter().map(|test| test.deadline).sum();
         Vm {
             deadline: Some(deadline),
@@ -120,27 +143,36 @@ impl Guest {
     }
 
     fn judge(&self, vm: &Vm, tests: &[&Test], tally: &mut Tally) {
-        let mut passed = BTreeSet::new();
-        let outcome = vm.run(|line| {
-            if let Some((name, _)) =
-                line.strip_prefix("test ").and_then(|l| l.split_once(" ... ok"))
-            {
-                passed.insert(name.to_owned());
-            }
-        });
-        if let Err(error) = outcome {
-            tally.failed.push(self.label(&format!("{error:#}")));
-        }
-        for test in tests {
-            if passed.contains(test.name) {
-                tally.passed += 1;
-            } else {
-                tally.failed.push(self.label(test.name));
-            }
-        }
+        judge(&format!("Linux {}", self.kernel), tests, tally, |on_line| vm.run(on_line).map(drop));
     }
 
     fn label(&self, what: &str) -> String {
         format!("{what} (Linux {})", self.kernel)
+    }
+}
+
+fn command(binary: &Path, verb: &str, agent: &Path, tests: &[&Test]) -> Vec<OsString> {
+    let start = [binary.into(), verb.into(), agent.into()];
+    start.into_iter().chain(tests.iter().map(|test| test.name.into())).collect()
+}
+
+fn judge(
+    place: &str,
+    tests: &[&Test],
+    tally: &mut Tally,
+    run: impl FnOnce(&mut (dyn FnMut(&str) + Send)) -> Result<()>,
+) {
+    let mut passed = BTreeSet::new();
+    let outcome = run(&mut |line| {
+        let name = line.strip_prefix("test ").and_then(|line| line.split_once(" ... ok"));
+        passed.extend(name.map(|(name, _)| name.to_owned()));
+    });
+    tally.failed.extend(outcome.err().map(|error| format!("{error:#} ({place})")));
+    for test in tests {
+        if passed.contains(test.name) {
+            tally.passed += 1;
+        } else {
+            tally.failed.push(format!("{} ({place})", test.name));
+        }
     }
 }

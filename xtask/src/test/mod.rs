@@ -15,9 +15,12 @@ pub struct Args {
     /// Only this suite: `unit`, or a module of tests/src/suites
     #[arg(long, value_name = "NAME")]
     suite: Option<String>,
-    /// Only this kernel [default: both]
+    /// Run every test in a guest with this kernel [default: each where it needs to run]
     #[arg(long)]
     kernel: Option<Kernel>,
+    /// Also the long tests, which otherwise run only when their suite is named
+    #[arg(long)]
+    all: bool,
     #[command(flatten)]
     agent: build::Agent,
     /// Only tests whose name holds this text

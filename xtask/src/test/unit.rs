@@ -6,15 +6,19 @@ use std::process::{Command, Stdio};
 use anyhow::Result;
 
 use super::Tally;
+use crate::build::QUICK;
 use crate::host::{self, Run};
 
 /// libtest has no deadline for one test, so they share this one. Compiling does not count.
 const DEADLINE: &str = "10m";
 
 pub fn run(filter: Option<&str>, tally: &mut Tally) -> Result<()> {
-    host::cargo("test --workspace --no-run").run()?;
+    let test = format!("test --workspace --release {QUICK}");
+    host::cargo(&test).arg("--no-run").run()?;
     let mut cargo = host::in_workspace(&mut Command::new("timeout"))
-        .args([DEADLINE, "cargo", "test", "--workspace", "--no-fail-fast"])
+        .args([DEADLINE, "cargo"])
+        .args(test.split(' '))
+        .arg("--no-fail-fast")
         .args(filter)
         .stdin(Stdio::null())
         .stdout(Stdio::piped())

@@ -11,9 +11,9 @@ use super::rig::{LOCAL, inside, key, node, review_of, rule, under};
 pub fn tests() -> Vec<Test> {
     vec![
         test(revoking_a_credential_cuts_an_upload),
-        test(expiry_of_a_credential_cuts_an_upload),
+        test(expiry_of_a_credential_cuts_an_upload).on_any_kernel(),
         test(change_of_state_cuts_an_upload_and_goes_to_review),
-        test(mandate_is_amended_suspended_resumed_and_withdrawn),
+        test(mandate_is_amended_suspended_resumed_and_withdrawn).on_any_kernel(),
     ]
 }
 

@@ -11,10 +11,10 @@ const REFUNDS: &str = "actions = 'refund'\nlimits = { perTransaction = 100 }";
 
 pub fn tests() -> Vec<Test> {
     vec![
-        test(commit_by_command_spends_the_pass_once_and_takes_an_outcome),
+        test(commit_by_command_spends_the_pass_once_and_takes_an_outcome).on_any_kernel(),
         test(commit_over_http_knows_the_calling_session),
         test(session_cannot_reach_admin_routes),
-        test(eight_sessions_never_exceed_one_daily_limit_across_a_kill).alone(),
+        test(eight_sessions_never_exceed_one_daily_limit_across_a_kill).on_any_kernel().alone(),
     ]
 }
 

@@ -9,7 +9,10 @@ use super::rig::{LOCAL, key, node, under};
 const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples");
 
 pub fn tests() -> Vec<Test> {
-    vec![test(pass_minted_in_python_is_admitted_and_used), test(example_mandates_are_well_formed)]
+    vec![
+        test(pass_minted_in_python_is_admitted_and_used).on_any_kernel(),
+        test(example_mandates_are_well_formed).on_any_kernel(),
+    ]
 }
 
 fn pass_minted_in_python_is_admitted_and_used() {

@@ -11,10 +11,10 @@ use super::rig::{LOCAL, as_user, get, inside, key, node, open_reviews, review_of
 pub fn tests() -> Vec<Test> {
     vec![
         test(approval_lets_curl_through_once_and_the_proof_names_the_approver),
-        test(approval_for_the_session_lasts_and_serves_no_other),
-        test(denial_is_final_and_a_retry_does_not_ask_again),
-        test(two_approvals_need_two_keys),
-        test(ask_waits_for_the_decision),
+        test(approval_for_the_session_lasts_and_serves_no_other).on_any_kernel(),
+        test(denial_is_final_and_a_retry_does_not_ask_again).on_any_kernel(),
+        test(two_approvals_need_two_keys).on_any_kernel(),
+        test(ask_waits_for_the_decision).on_any_kernel(),
     ]
 }
 

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::rig::{LOCAL, inside, key, open_reviews, trust, under};
 
 pub fn tests() -> Vec<Test> {
-    vec![test(only_a_verifiers_signed_answer_decides_and_status_counts_it)]
+    vec![test(only_a_verifiers_signed_answer_decides_and_status_counts_it).on_any_kernel()]
 }
 
 fn only_a_verifiers_signed_answer_decides_and_status_counts_it() {

@@ -12,17 +12,17 @@ const SIZE_LIMIT: usize = 64 * 1024;
 
 pub fn tests() -> Vec<Test> {
     vec![
-        test(malformed_passes_change_nothing),
-        test(oversized_pass_changes_nothing),
-        test(deeply_nested_passes_change_nothing),
-        test(forged_passes_change_nothing),
-        test(expired_pass_is_blocked),
+        test(malformed_passes_change_nothing).on_any_kernel(),
+        test(oversized_pass_changes_nothing).on_any_kernel(),
+        test(deeply_nested_passes_change_nothing).on_any_kernel(),
+        test(forged_passes_change_nothing).on_any_kernel(),
+        test(expired_pass_is_blocked).on_any_kernel(),
         test(replayed_pass_refills_nothing),
-        test(racing_presentations_admit_a_nonce_once),
-        test(pass_of_another_session_is_blocked),
-        test(pass_revoked_before_admission_is_blocked),
-        test(base64_pass_is_read_from_standard_input),
-        test(clock_jumps_admit_no_nonce_twice).alone(),
+        test(racing_presentations_admit_a_nonce_once).on_any_kernel(),
+        test(pass_of_another_session_is_blocked).on_any_kernel(),
+        test(pass_revoked_before_admission_is_blocked).on_any_kernel(),
+        test(base64_pass_is_read_from_standard_input).on_any_kernel(),
+        test(clock_jumps_admit_no_nonce_twice).on_one_kernel().alone(),
     ]
 }
 

@@ -18,10 +18,14 @@ pub fn tests() -> Vec<Test> {
         test(killed_daemon_opens_nothing_and_a_stream_runs_to_its_deadline),
         test(stopped_daemon_keeps_enforcing),
         test(restart_remembers_nonces_budgets_and_revocations),
-        test(restarted_daemon_revokes_a_stream_from_before),
+        test(restarted_daemon_revokes_a_stream_from_before).on_one_kernel(),
         test(kills_under_load_lose_and_double_no_receipt),
-        test(power_cut_readmits_no_unbound_pass).after_power_cut(unbound_pass_stays_spent),
-        test(power_cut_refills_no_aggregate_budget).after_power_cut(aggregate_budget_stays_spent),
+        test(power_cut_readmits_no_unbound_pass)
+            .on_one_kernel()
+            .after_power_cut(unbound_pass_stays_spent),
+        test(power_cut_refills_no_aggregate_budget)
+            .on_one_kernel()
+            .after_power_cut(aggregate_budget_stays_spent),
     ]
 }
 

@@ -9,10 +9,10 @@ const FUTURE: &str = "2999-01-01T00:00:00Z";
 
 pub fn tests() -> Vec<Test> {
     vec![
-        test(only_listed_keys_within_their_windows_are_trusted),
-        test(keys_rotate_without_a_restart),
-        test(unbound_pass_needs_an_issuer_trusted_for_that),
-        test(lifetime_over_the_maximum_is_blocked),
+        test(only_listed_keys_within_their_windows_are_trusted).on_any_kernel(),
+        test(keys_rotate_without_a_restart).on_any_kernel(),
+        test(unbound_pass_needs_an_issuer_trusted_for_that).on_any_kernel(),
+        test(lifetime_over_the_maximum_is_blocked).on_any_kernel(),
     ]
 }
 

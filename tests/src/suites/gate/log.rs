@@ -9,10 +9,10 @@ use super::LOCAL;
 pub fn tests() -> Vec<Test> {
     vec![
         test(receipts_name_the_pass_the_process_and_the_target),
-        test(verify_catches_edits_removals_reordering_and_cuts),
-        test(verify_tells_a_killed_log_from_a_closed_one),
-        test(kept_checkpoint_detects_a_rollback),
-        test(rotation_loses_no_receipt_nonce_or_budget),
+        test(verify_catches_edits_removals_reordering_and_cuts).on_any_kernel(),
+        test(verify_tells_a_killed_log_from_a_closed_one).on_any_kernel(),
+        test(kept_checkpoint_detects_a_rollback).on_any_kernel(),
+        test(rotation_loses_no_receipt_nonce_or_budget).on_any_kernel(),
     ]
 }
 

@@ -7,12 +7,12 @@ use super::LOCAL;
 
 pub fn tests() -> Vec<Test> {
     vec![
-        test(full_node_refuses_the_new_pass_and_keeps_the_old),
-        test(full_session_leaves_room_for_others),
-        test(session_beyond_the_limit_is_refused),
-        test(full_disk_admits_nothing_but_still_revokes_and_recovers),
-        test(stalled_daemon_allows_only_what_it_can_record).deadline(300).alone(),
-        test(flood_of_denials_costs_another_session_nothing).alone(),
+        test(full_node_refuses_the_new_pass_and_keeps_the_old).on_one_kernel(),
+        test(full_session_leaves_room_for_others).on_any_kernel(),
+        test(session_beyond_the_limit_is_refused).on_any_kernel(),
+        test(full_disk_admits_nothing_but_still_revokes_and_recovers).on_any_kernel(),
+        test(stalled_daemon_allows_only_what_it_can_record).on_one_kernel().deadline(300).alone(),
+        test(flood_of_denials_costs_another_session_nothing).on_one_kernel().alone(),
     ]
 }
 

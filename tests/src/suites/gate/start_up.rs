@@ -16,7 +16,7 @@ pub fn tests() -> Vec<Test> {
         test(unload_lifts_enforcement_and_keeps_the_log),
         test(kernel_without_bpf_lsm_is_refused_with_the_fix).without_bpf_lsm(),
         test(network_only_enforces_and_says_so).without_bpf_lsm(),
-        test(network_only_runs_no_command_as_root).without_bpf_lsm(),
+        test(network_only_runs_no_command_as_root).on_one_kernel().without_bpf_lsm(),
     ]
 }
 

@@ -11,9 +11,11 @@ use super::rig::{Rig, dns, tls};
 
 pub fn tests() -> Vec<Test> {
     vec![
-        test(session_works_after_100_000_names_and_its_neighbour_throughout).deadline(600),
+        test(session_works_after_100_000_names_and_its_neighbour_throughout)
+            .on_any_kernel()
+            .deadline(600),
         test(download_and_stand_ins_outlive_the_daemon).deadline(300),
-        test(names_are_bounded_per_session_and_settings_are_followed).deadline(300),
+        test(names_are_bounded_per_session_and_settings_are_followed).on_any_kernel().deadline(300),
         test(malformed_dns_is_dropped_and_counted),
     ]
 }

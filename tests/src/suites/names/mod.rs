@@ -6,7 +6,7 @@ mod daemon;
 mod hellos;
 mod local;
 mod lookups;
-mod rig;
+pub mod rig;
 
 use pass_tests::Test;
 

@@ -105,7 +105,9 @@ fn set_up(node: &Node) {
     let lasting = Cgroup { path: LASTING.into() };
     network::far(|| leave_running(lasting.command(guest::TESTS).args(["names", "dns"])));
     node.configure(&Rig::config());
-    leave_running(lasting.command(guest::AGENT).args(["--root", &node.root, "daemon"]));
+    let mut daemon = node.command("daemon");
+    lasting.place(&mut daemon);
+    leave_running(&mut daemon);
     wait_until("the upstream server listens", dns::is_ready);
     wait_until("the daemon serves", || node.cli("status").code == 0);
 }
