@@ -3,6 +3,7 @@
 use std::{
     fs, io,
     path::{Path, PathBuf},
+    sync::Arc,
     time::Duration,
 };
 
@@ -10,9 +11,14 @@ use anyhow::{Context as _, Result, ensure};
 use ipnet::Ipv4Net;
 use pass_common::{
     abi::{GRANT_SLOTS, Ring, SESSION_SLOTS},
+    action::{Action, Transport},
+    adapter::Adapter,
     canonical::Digest,
+    http::{Origin, Secret},
+    mandate::{Mandate, Policy},
     spelling::{List, Period, Size, Time},
 };
+use rustls::pki_types::{CertificateDer, pem::PemObject as _};
 use serde::Deserialize;
 
 /// Everything that the daemon leaves on a node.
@@ -71,6 +77,11 @@ impl Paths {
         self.run.join("admin.sock")
     }
 
+    /// Sessions can read this, unlike the run directory beside it.
+    pub fn trust(&self, name: &str) -> PathBuf {
+        self.run.with_added_extension("trust").join(name)
+    }
+
     pub fn pid_file(&self) -> PathBuf {
         self.run.join("daemon.pid")
     }
@@ -97,6 +108,23 @@ pub struct Config {
     #[serde(rename = "webhook")]
     pub webhooks: Vec<Webhook>,
     pub approved_adapters: Vec<String>,
+    #[serde(rename = "adapter")]
+    pub adapters: Vec<Arc<Adapter>>,
+    pub upstream_ca: List<PathBuf>,
+    pub metrics: Option<std::net::SocketAddr>,
+    pub log_format: LogFormat,
+    pub max_log_size: Size,
+    pub max_log_age: Period,
+    pub session_quota: Size,
+    pub collector: Option<String>,
+    pub default_mandate: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    Text,
+    Json,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -146,6 +174,15 @@ impl Default for Config {
             issuers: Vec::new(),
             webhooks: Vec::new(),
             approved_adapters: Vec::new(),
+            adapters: Vec::new(),
+            upstream_ca: List::default(),
+            metrics: None,
+            log_format: LogFormat::Text,
+            max_log_size: Size(20_000_000_000),
+            max_log_age: Period(Duration::from_hours(400 * 24)),
+            session_quota: Size(10_000_000_000),
+            collector: None,
+            default_mandate: None,
         }
     }
 }
@@ -162,6 +199,16 @@ impl Config {
         let mut config = Self::parse(&text).with_context(|| format!("fix {}", path.display()))?;
         for issuer in &mut config.issuers {
             issuer.key = path.with_file_name("").join(&issuer.key);
+        }
+        for file in &mut config.upstream_ca.0 {
+            *file = path.with_file_name("").join(&*file);
+            let certificates =
+                CertificateDer::pem_file_iter(&*file).into_iter().flatten().flatten();
+            ensure!(
+                certificates.count() > 0,
+                "upstream_ca names {}, which is not a file of certificates in PEM",
+                file.display()
+            );
         }
         Ok(config)
     }
@@ -184,13 +231,117 @@ impl Config {
             "stand_in_v4 holds {} addresses, too few for max_names_per_session; widen the one or lower the other",
             config.stand_in_count()
         );
-        for Webhook { url } in &config.webhooks {
+        for (index, adapter) in config.adapters.iter().enumerate() {
+            let is_repeated =
+                config.adapters[..index].iter().any(|other| other.name == adapter.name);
+            ensure!(!is_repeated, "two adapters are named {:?}; rename one", adapter.name);
+        }
+        ensure!(
+            config.session_quota.0 <= config.max_log_size.0 / 2,
+            "session_quota can be half of max_log_size at most, or one session could push out the rest; lower it"
+        );
+        ensure!(
+            config.segment_size.0 <= config.max_log_size.0 / 4,
+            "segment_size can be a quarter of max_log_size at most; lower it"
+        );
+        ensure!(
+            config.max_log_age.0 >= Duration::from_secs(1),
+            "max_log_age must be at least \"1s\""
+        );
+        for url in config.webhooks.iter().map(|webhook| &webhook.url).chain(&config.collector) {
             let is_web = url
                 .parse::<hyper::Uri>()
                 .is_ok_and(|url| matches!(url.scheme_str(), Some("http" | "https")));
-            ensure!(is_web, "a webhook's url looks like https://hooks.example.com/review");
+            ensure!(
+                is_web,
+                "the URL of a webhook or a collector looks like https://hooks.example.com/review"
+            );
         }
         Ok(config)
+    }
+
+    /// `new`, but for the keys that take a restart.
+    pub fn reloaded(&self, new: Self) -> Self {
+        let Self {
+            segment_size,
+            receipt_room,
+            max_names_per_session,
+            stand_in_v4,
+            resolv_conf,
+            hosts,
+            upstream_ca,
+            metrics,
+            log_format,
+            collector,
+            ..
+        } = self.clone();
+        let config = Self {
+            segment_size,
+            receipt_room,
+            max_names_per_session,
+            stand_in_v4,
+            resolv_conf,
+            hosts,
+            upstream_ca,
+            metrics,
+            log_format,
+            collector,
+            ..new.clone()
+        };
+        if config != new {
+            tracing::warn!("some of the changed keys take a restart of the daemon");
+        }
+        config
+    }
+
+    /// A mandate as it is in force on this node.
+    pub fn compile(&self, mut mandate: Mandate) -> Result<Policy, String> {
+        mandate.name_adapters(
+            &self.approved_adapters,
+            self.adapters.iter().map(|adapter| &adapter.name),
+        );
+        mandate.try_into()
+    }
+
+    /// The origin that must be inspected for a pass or rule for this to hold.
+    pub fn inspected(&self, action: &Action) -> Option<Origin> {
+        let Action::Adapter(name) = action else { return action.inspected() };
+        self.adapters
+            .iter()
+            .find(|adapter| adapter.name == *name)
+            .map(|adapter| adapter.url.origin.clone())
+    }
+
+    /// All that is inspected in a session from its start. A secret's host is, on port 443 and on
+    /// each TCP port but SSH's that a rule or one of `flags` gives for that very host.
+    pub fn inspected_under(
+        &self,
+        policy: &Policy,
+        secrets: &[Secret],
+        flags: impl IntoIterator<Item = Action>,
+    ) -> Vec<Origin> {
+        let scopes: Vec<_> = policy.scopes().map(|(.., scope)| scope).chain(flags).collect();
+        let mut origins: Vec<_> = scopes.iter().filter_map(|scope| self.inspected(scope)).collect();
+        for Secret { host, port, .. } in secrets {
+            let granted = scopes.iter().filter_map(|scope| match scope {
+                Action::Net(to)
+                    if host.covers(&to.host) && to.transport != Transport::Udp && to.port != 22 =>
+                {
+                    Some(to.port)
+                }
+                _ => None,
+            });
+            let ports: Vec<_> =
+                port.map_or_else(|| granted.chain([443]).collect(), |port| vec![port]);
+            origins.extend(ports.into_iter().map(|port| Origin {
+                is_tls: port != 80,
+                host: host.clone(),
+                port,
+            }));
+        }
+        origins.sort();
+        origins.dedup();
+        origins
     }
 
     pub fn stand_in_count(&self) -> u64 {

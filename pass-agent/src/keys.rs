@@ -69,13 +69,14 @@ pub fn verifier(config: &Config, node: VerifyingKey) -> Result<Verifier> {
         Some(key_id(&node)),
         Trust { passes: true, credentials: true, approvals: true, verdicts: false },
     );
-    let mut issuers = vec![Issuer {
-        key_id: own_id.clone(),
-        id: own_id,
-        trust,
-        is_node: true,
-        ..Issuer::new(node)
-    }];
+    let own =
+        Issuer { key_id: own_id.clone(), id: own_id, trust, is_node: true, ..Issuer::new(node) };
+    let issuers = [own].into_iter().chain(issuers(config)?).collect();
+    Ok(Verifier { issuers, max_lifetime: config.max_lifetime.0.try_into()? })
+}
+
+pub fn issuers(config: &Config) -> Result<Vec<Issuer>> {
+    let mut issuers = Vec::new();
     for entry in config.issuers.iter().cloned() {
         let key = read_public(&entry.key)?;
         let has = |purpose| {
@@ -99,7 +100,7 @@ pub fn verifier(config: &Config, node: VerifyingKey) -> Result<Verifier> {
             ..Issuer::new(key)
         });
     }
-    Ok(Verifier { issuers, max_lifetime: config.max_lifetime.0.try_into()? })
+    Ok(issuers)
 }
 
 fn read_pem(path: &Path) -> Result<String> {

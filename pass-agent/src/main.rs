@@ -1,6 +1,7 @@
 //! The one binary: daemon and command line. A module imports only from the groups above it.
 
 mod config;
+mod environment;
 mod protocol;
 mod sys;
 mod text;
@@ -9,18 +10,22 @@ mod client;
 mod kernel;
 mod keys;
 mod log;
+mod mandate_file;
 
 mod plan;
+mod vault;
 
 mod engine;
 
 mod api;
+mod gateway;
 mod resolver;
 
 mod daemon;
 
 mod cli;
+mod oci;
 
 fn main() -> std::process::ExitCode {
-    cli::main()
+    oci::wrapped().map_or_else(cli::main, oci::main)
 }

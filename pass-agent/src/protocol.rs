@@ -5,14 +5,17 @@ use std::{collections::BTreeMap, path::PathBuf};
 use jiff::Timestamp;
 use pass_common::{
     action::Action,
+    adapter,
     canonical::Digest,
+    http::Secret,
     mandate::Mandate,
     pass::{Binding, SignedPass},
     reason::{Lane, Reason, Refusal},
-    record::{Mode, Protected, Text, Update},
+    record::{Container, Mode, Protected, Text, Trust, Update},
     review::{self, Item, Ruling},
     state::Denial,
     statement::{Content, Credential, Statement},
+    tool::ToolAction,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -38,6 +41,8 @@ pub const CHECK: &str = "/v1/check";
 pub const PRESENT: &str = "/v1/passes/present";
 pub const COMMIT: &str = "/v1/commit";
 pub const OUTCOME: &str = "/v1/outcomes";
+pub const CALLS: &str = "/v1/mcp/calls";
+pub const TOOLS: &str = "/v1/mcp/tools";
 pub const OWN_SESSION: &str = "/v1/session";
 pub const OWN_REVIEW: &str = "/v1/review";
 pub const DENIALS: &str = "/v1/denials";
@@ -73,6 +78,36 @@ pub struct OpenSession {
     pub base: Vec<Action>,
     pub mandate: Option<Mandate>,
     pub protected: Protected,
+    pub observing: bool,
+    pub container: Option<Container>,
+    /// Besides those of the mandate.
+    pub secrets: Vec<Secret>,
+    /// By name. One that is not here must be installed on the node.
+    pub secret_values: BTreeMap<String, String>,
+    pub trust: Option<Trust>,
+}
+
+impl OpenSession {
+    pub fn all_secrets(&self) -> Vec<Secret> {
+        let by_mandate = self.mandate.iter().flat_map(|mandate| mandate.secrets.iter());
+        self.secrets.iter().chain(by_mandate).cloned().collect()
+    }
+}
+
+/// The actions in one message to a wrapped MCP server.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Calls {
+    pub adapter: String,
+    pub actions: Vec<ToolAction>,
+}
+
+/// The tools that an MCP server has listed, with the digests of their schemas.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Listing {
+    pub adapter: String,
+    pub schemas: BTreeMap<String, Digest>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -80,6 +115,9 @@ pub struct OpenSession {
 pub struct UpdateSession {
     pub session: String,
     pub mandate: Option<Mandate>,
+    /// With a mandate: grant again what was revoked in the session, and start each `ttl` anew.
+    #[serde(default)]
+    pub reinstate: bool,
     #[serde(default)]
     pub update: Update,
 }
@@ -123,6 +161,9 @@ pub struct ReviewView {
     pub session_name: String,
     pub status: review::Status,
     pub approvals: usize,
+    /// The query and the body of a request, which the item has only as hashes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub preview: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -167,6 +208,9 @@ pub struct SessionView {
     pub cgroup: PathBuf,
     pub mode: Mode,
     pub open: bool,
+    pub observing: bool,
+    /// What its processes need, for its secrets and to trust its CA.
+    pub environment: BTreeMap<String, String>,
     /// The id of its mandate, if it has one besides its flags.
     pub mandate: Option<String>,
     pub home: Option<PathBuf>,
@@ -195,6 +239,8 @@ pub struct Denials {
     pub id: Text,
     pub denials: Vec<Denial>,
     pub other_denials: u64,
+    /// They would have been denied, and were not.
+    pub observing: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -233,11 +279,46 @@ impl Verdict {
             receipt_sequence: None,
         }
     }
+
+    /// A refusal for the agent that met it, with how to ask for what it `needs`. With the text of a
+    /// JSON-RPC request it is that request's error.
+    pub fn explain(&self, needs: Option<&Action>, rpc: Option<&str>) -> serde_json::Value {
+        let next = match (&self.review_id, needs) {
+            (Some(id), _) => {
+                format!(". The review {id} is open; once it is approved, send the same again")
+            }
+            (None, Some(_)) => {
+                format!(". To ask for a pass, POST the member `ask` to http://{INTERNAL_HOST}{ASK}")
+            }
+            (None, None) => String::new(),
+        };
+        let message = format!(
+            "pass-agent refused this: {}: {}{next}",
+            self.reason,
+            self.detail.as_deref().unwrap_or_default()
+        );
+        let Self { lane, reason, detail, review_id, .. } = self;
+        let ask = needs.map(|grant| serde_json::json!({"grant": grant}));
+        let body = serde_json::json!({"error": message, "lane": lane, "reason": reason, "detail": detail, "review_id": review_id, "ask": ask});
+        rpc.and_then(|text| adapter::refusal(text, &message, &body)).unwrap_or(body)
+    }
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Status {
+    /// False if every new session only observes.
     pub enforcing: bool,
+    /// Open sessions that only observe.
+    pub observing: usize,
+    /// False while the configuration file has a mistake, and an older one is in force.
+    pub config_ok: bool,
+    /// Open sessions that have used up their share of the log.
+    pub over_quota: usize,
+    /// Records that the collector has yet to take, if there is one.
+    pub unshipped: Option<u64>,
+    pub commits: u64,
+    pub blocked: u64,
+    pub unrecorded: u64,
     pub mode: Mode,
     pub pid: u32,
     pub node: String,
@@ -256,6 +337,14 @@ pub struct Status {
     /// Of the commits and denials, the share that has a receipt.
     pub receipt_emission: Option<f64>,
     pub slow_lane_reasons: BTreeMap<Reason, u64>,
+}
+
+impl Status {
+    /// Why the node is not fit to take work, if it is not.
+    pub fn ailment(&self) -> Option<&'static str> {
+        (!self.log_has_room)
+            .then_some("the log's disk is full, so actions are denied; free some space")
+    }
 }
 
 /// The body of every reply that is not a success.

@@ -2,6 +2,8 @@
 
 use std::{borrow::Cow, fmt::Write as _};
 
+use pass_common::spelling::is_hidden;
+
 /// Bytes as text that loses nothing: invalid UTF-8 becomes `\xNN`, and a backslash is doubled.
 pub fn from_bytes(bytes: &[u8]) -> String {
     let mut text = String::with_capacity(bytes.len());
@@ -37,11 +39,6 @@ pub fn for_shell(text: &str) -> Option<Cow<'_, str>> {
 /// The word that JSON has for a value.
 pub fn word(value: &impl serde::Serialize) -> String {
     serde_json::to_string(value).unwrap_or_default().trim_matches('"').into()
-}
-
-fn is_hidden(c: char) -> bool {
-    c.is_control()
-        || matches!(c, '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{206f}' | '\u{feff}')
 }
 
 #[cfg(test)]

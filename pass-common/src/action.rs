@@ -7,7 +7,9 @@ use serde_json::{Value, json};
 
 use crate::{
     canonical::serde_as_text,
+    dns::DnsQuery,
     host::{Host, HostError},
+    http::{HttpScope, Origin},
     path::{PathError, PathScope, Program},
     tool::ToolAction,
 };
@@ -31,6 +33,14 @@ pub enum Action {
     Devices,
     /// Something that only a harness sees, and commits through the API.
     Tool(ToolAction),
+    Http(Box<HttpScope>),
+    Dns(DnsQuery),
+    /// Whatever the adapter of this name decodes, each action as far as the mandate allows it.
+    Adapter(String),
+    /// Allows nothing: connections to this origin go to the gateway. Only a base pass is for this.
+    Inspect(Origin),
+    /// Whatever no other pass allows. Only the base pass of a session that observes is for this.
+    Observe,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -77,10 +87,6 @@ pub enum ActionError {
     )]
     Dns,
     #[error(
-        "a name on port 80 is refused, because plain HTTP could name another host on the same address. Use port 443, or grant the address, as in 192.0.2.7:80"
-    )]
-    PlainHttpByName,
-    #[error(
         "QUIC to a name is refused, because the kernel cannot read its server name. Grant the TCP port, as in api.example.com:443, and clients fall back to it"
     )]
     QuicByName,
@@ -110,12 +116,23 @@ impl Action {
             Self::Exec(_) => "process_exec",
             Self::Stream(_) => "stream_write",
             Self::Devices => "device_write",
+            Self::Http(_) => "http_request",
+            Self::Dns(_) => "dns_query",
+            Self::Adapter(_) => "adapter_call",
+            Self::Inspect(_) => "http_inspect",
+            Self::Observe => "observe",
         })
     }
 
     pub fn category(&self) -> &'static str {
         match self {
-            Self::Net(_) | Self::Listen(_) => "network",
+            Self::Net(_)
+            | Self::Listen(_)
+            | Self::Http(_)
+            | Self::Dns(_)
+            | Self::Adapter(_)
+            | Self::Inspect(_)
+            | Self::Observe => "network",
             Self::Unix(_) => "ipc",
             Self::Read(_) | Self::Write(_) | Self::Stream(_) | Self::Devices => "filesystem",
             Self::Exec(_) => "process",
@@ -139,11 +156,16 @@ impl Action {
             | Self::Exec(Program { path, .. }) => path.to_string(),
             Self::Devices => "/dev".into(),
             Self::Tool(tool) => tool.name(),
+            Self::Http(scope) => scope.request.to_string(),
+            Self::Dns(query) => query.to_string(),
+            Self::Adapter(name) => name.clone(),
+            Self::Inspect(origin) => origin.to_string(),
+            Self::Observe => "*".into(),
         }
     }
 
     /// The flag that grants this action, without its dashes, and the flag's value.
-    /// Streams and devices are base passes, and no command takes their flags.
+    /// No command takes the flags of what only base passes are for.
     pub fn flag(&self) -> (&'static str, String) {
         match self {
             Self::Net(destination) => ("net", destination.to_string()),
@@ -155,6 +177,44 @@ impl Action {
             Self::Stream(_) => ("stream", self.target()),
             Self::Devices => ("devices", self.target()),
             Self::Tool(tool) => ("action", tool.as_str().into()),
+            Self::Http(_) => ("http", self.target()),
+            Self::Dns(_) => ("dns", self.target()),
+            Self::Adapter(_) => ("adapter", self.target()),
+            Self::Inspect(_) => ("inspect", self.target()),
+            Self::Observe => ("observe", self.target()),
+        }
+    }
+
+    /// [`Action::flag`], and any that must go with it.
+    pub fn flags(&self) -> Vec<(&'static str, String)> {
+        let options = if let Self::Http(scope) = self { scope.options() } else { Vec::new() };
+        [self.flag()].into_iter().chain(options).collect()
+    }
+
+    /// The origin whose connections must go to the gateway for a pass or rule for this to hold.
+    pub fn inspected(&self) -> Option<Origin> {
+        match self {
+            Self::Http(scope) => Some(scope.request.origin.clone()),
+            // Plain HTTP could name another host on the same address.
+            Self::Net(Destination {
+                transport: Transport::Tcp,
+                host: host @ Host::Pattern(_),
+                port: 80,
+            }) => Some(Origin { is_tls: false, host: host.clone(), port: 80 }),
+            _ => None,
+        }
+    }
+
+    /// Whether it is for `*`, which is any public host.
+    pub fn is_for_any_host(&self) -> bool {
+        matches!(self.host(), Some(Host::Pattern(any)) if any.is_any())
+    }
+
+    pub fn host(&self) -> Option<&Host> {
+        match self {
+            Self::Net(destination) => Some(&destination.host),
+            Self::Http(scope) => Some(&scope.request.origin.host),
+            _ => None,
         }
     }
 
@@ -163,6 +223,7 @@ impl Action {
         let mut metadata = match self {
             Self::Tool(tool) => return tool.value(),
             Self::Exec(program) => json!(program),
+            Self::Http(scope) => json!(scope.constraints),
             _ => json!({}),
         };
         metadata.as_object_mut().map(|members| members.remove("path"));
@@ -201,6 +262,18 @@ impl Action {
             "stream_write" => Self::Stream(target.parse()?),
             "device_write" if target == "/dev" => Self::Devices,
             "process_exec" => Self::Exec(decode_program(target, &canonical["metadata"])?),
+            "http_request" => Self::Http(Box::new(HttpScope {
+                request: target.parse().map_err(ActionError::Unenforceable)?,
+                constraints: Option::deserialize(&canonical["metadata"])
+                    .map_err(|error| {
+                        ActionError::Unenforceable(format!("the action's metadata: {error}"))
+                    })?
+                    .unwrap_or_default(),
+            })),
+            "dns_query" => Self::Dns(target.parse().map_err(ActionError::Unenforceable)?),
+            "adapter_call" => Self::Adapter(target.into()),
+            "http_inspect" => Self::Inspect(target.parse().map_err(ActionError::Unenforceable)?),
+            "observe" if target == "*" => Self::Observe,
             _ => return tool(),
         };
         for (key, value) in canonical.as_object().into_iter().flatten() {
@@ -208,7 +281,7 @@ impl Action {
                 value.is_null() || value.as_object().is_some_and(|value| value.is_empty());
             let was_read = key == "operation"
                 || key == "target"
-                || key == "metadata" && matches!(action, Self::Exec(_));
+                || key == "metadata" && matches!(action, Self::Exec(_) | Self::Http(_));
             if !(is_empty || was_read || DESCRIPTIVE.contains(&&**key)) {
                 return Err(ActionError::Unenforceable(format!("the action's {key:?}")));
             }
@@ -252,7 +325,7 @@ impl FromStr for Destination {
         match (transport, &host, parse_port(port)?) {
             (_, _, 53) => Err(ActionError::Dns),
             (Transport::Tls, Host::Block(_), _) => Err(ActionError::TlsNeedsName),
-            (Transport::Tcp, Host::Pattern(_), 80) => Err(ActionError::PlainHttpByName),
+
             (Transport::Udp, Host::Pattern(_), 443) => Err(ActionError::QuicByName),
             (_, _, port) => Ok(Self { transport, host, port }),
         }
@@ -301,8 +374,9 @@ fn parse_port(text: &str) -> Result<u16, ActionError> {
 
 impl fmt::Display for Action {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let (flag, value) = self.flag();
-        write!(f, "{flag} {value}")
+        let parts: Vec<_> =
+            self.flags().into_iter().map(|(flag, value)| format!("{flag} {value}")).collect();
+        f.write_str(&parts.join(", "))
     }
 }
 

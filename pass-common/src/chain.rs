@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     canonical::Digest,
+    record::Pruning,
     statement::{is_signed, sign},
 };
 
@@ -72,6 +73,8 @@ pub enum ChainError {
         "the log is cut off: it ends at record {0}, neither closed nor with a signed head beside it"
     )]
     Unclosed(u64),
+    #[error("the records up to {0} are gone, and the node has signed no record of pruning them")]
+    Headless(u64),
 }
 
 impl Tip {
@@ -161,12 +164,17 @@ pub struct Audit {
     key: VerifyingKey,
     tip: Tip,
     heads: Vec<Tip>,
+    /// Where the log starts, and the record of the pruning that made it start there.
+    start: Tip,
+    pruned_by: Option<u64>,
     summary: Summary,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Summary {
     pub records: u64,
+    /// How many of them the node has removed, from the start.
+    pub pruned: u64,
     pub receipts: u64,
     pub gaps: u64,
     /// The last record that a signature covers. Later ones are chained, but could be forged.
@@ -178,16 +186,35 @@ impl Audit {
     /// The log must reach each of `heads`.
     pub fn new(key: VerifyingKey, heads: &[Head]) -> Result<Self, ChainError> {
         let heads = heads.iter().map(|head| head.verify(&key)).collect::<Result<_, _>>()?;
-        Ok(Self { key, tip: Tip::default(), heads, summary: Summary::default() })
+        Ok(Self {
+            key,
+            tip: Tip::default(),
+            heads,
+            start: Tip::default(),
+            pruned_by: None,
+            summary: Summary::default(),
+        })
     }
 
     pub fn line(&mut self, line: &str) -> Result<(), ChainError> {
+        if self.tip.seq == 0 {
+            let first =
+                Header::parse(line).filter(|header| header.kind == SNAPSHOT && header.seq > 1);
+            self.start = first.and_then(|header| header.before()).unwrap_or_default();
+            self.tip = self.start;
+        }
         let before = self.tip;
         let Header { seq, time, kind, .. } = self.tip.follow(line)?;
         self.summary.closed = false;
         match kind {
             "receipt" => self.summary.receipts += 1,
             "gap" => self.summary.gaps += 1,
+            "pruning"
+                if serde_json::from_str(line)
+                    .is_ok_and(|pruning: Pruning| pruning.through == self.start) =>
+            {
+                self.pruned_by = self.pruned_by.or(Some(seq))
+            }
             CHECKPOINT => {
                 let checkpoint: Checkpoint =
                     serde_json::from_str(line).map_err(|_| ChainError::Malformed(before.seq))?;
@@ -213,11 +240,14 @@ impl Audit {
     }
 
     pub fn finish(self) -> Result<Summary, ChainError> {
-        let end = self.tip.seq;
+        let (end, pruned) = (self.tip.seq, self.start.seq);
+        if pruned > 0 && self.pruned_by.is_none_or(|seq| seq > self.summary.signed_through) {
+            return Err(ChainError::Headless(pruned));
+        }
         match self.heads.iter().map(|head| head.seq).max() {
             Some(signed) if signed > end => Err(ChainError::CutOff { end, signed }),
             None if !self.summary.closed => Err(ChainError::Unclosed(end)),
-            _ => Ok(Summary { records: end, ..self.summary }),
+            _ => Ok(Summary { records: end, pruned, ..self.summary }),
         }
     }
 }

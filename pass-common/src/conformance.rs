@@ -201,6 +201,7 @@ impl Case {
         let amended = self.amended.clone().map(|policy| {
             let boot_ns = ISSUED_AT.as_nanosecond() as u64;
             Record::Mandate(Attachment {
+                reinstates: false,
                 session: session.clone(),
                 mandate: Arc::new(policy),
                 boot_ns,

@@ -58,6 +58,7 @@ impl Gate {
                     session: id,
                     mandate: Arc::new(policy),
                     boot_ns: clocks(now).boot_ns,
+                    reinstates: false,
                 }),
             );
         }
@@ -76,6 +77,10 @@ impl Gate {
     /// Takes in a stored record, or news such as a revocation, a price or a credential.
     pub fn replay(&mut self, time: Timestamp, record: &Record) {
         self.state.apply(time, record);
+        // A record from before a restart shows that the mandate's `ttl`s were running by then.
+        let starts =
+            self.state.sessions.values_mut().flat_map(|session| session.rule_starts.values_mut());
+        starts.for_each(|start| *start = clocks(time).boot_ns.min(*start));
     }
 
     /// Spends one use of the pass on `action`. The last of the records is the receipt.
@@ -98,6 +103,7 @@ impl Gate {
             max_passes_per_session: usize::MAX,
             free_slot: Some(0),
             log_has_room: self.log_has_room,
+            session_quota: u64::MAX,
         };
         let decision::Commit { admission, mut receipt, .. } =
             decision::commit(&self.state, &presentation, action, &capacity)?;

@@ -17,6 +17,8 @@ mod word;
 #[cfg(feature = "std")]
 pub mod action;
 #[cfg(feature = "std")]
+pub mod adapter;
+#[cfg(feature = "std")]
 pub mod canonical;
 #[cfg(feature = "std")]
 pub mod chain;
@@ -25,9 +27,15 @@ pub mod conformance;
 #[cfg(feature = "std")]
 pub mod decision;
 #[cfg(feature = "std")]
+pub mod dns;
+#[cfg(feature = "std")]
+pub mod fields;
+#[cfg(feature = "std")]
 pub mod gate;
 #[cfg(feature = "std")]
 pub mod host;
+#[cfg(feature = "std")]
+pub mod http;
 #[cfg(feature = "std")]
 pub mod mandate;
 #[cfg(feature = "std")]

@@ -21,6 +21,10 @@ impl Action {
                     && wide.host.covers(&narrow.host)
                     && (narrow.needs_tls() || !wide.needs_tls())
             }
+            (Self::Net(_), Self::Http(narrow)) => {
+                self.covers(&Self::Net(narrow.request.origin.destination()))
+            }
+            (Self::Http(wide), Self::Http(narrow)) => wide.covers(narrow),
             (Self::Listen(wide), Self::Listen(narrow)) => wide.0.is_none() || wide == narrow,
             (Self::Write(wide), Self::Write(narrow) | Self::Read(narrow))
             | (Self::Read(wide), Self::Read(narrow)) => wide.covers(narrow.as_str()),

@@ -2,7 +2,7 @@
 //!
 //! A bundle is checked with the node's public key alone, and no clock.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
 use ed25519_dalek::VerifyingKey;
 use jiff::{SignedDuration, Timestamp};
@@ -14,8 +14,10 @@ use crate::{
     action::Action,
     canonical::Digest,
     chain::{Header, Tip},
+    decision::{self, Now},
     record::*,
-    review::{Approval, Decision, Item, Ruling},
+    review::{Approval, Decision, Review, Ruling, Status},
+    state::State,
     statement::{Content, Credential, Statement},
     verifier::{Issuer, Verifier},
 };
@@ -71,6 +73,8 @@ pub struct Report {
     pub records: u64,
     pub passes: u64,
     pub commits: u64,
+    /// Commits that no pass allowed, in a session that only observed.
+    pub observed: u64,
     pub denials: u64,
     pub outcomes: u64,
     pub gaps: u64,
@@ -105,9 +109,12 @@ pub struct Check {
     /// Each pass's window and action, by its nonce.
     passes: HashMap<Text, (Timestamp, Timestamp, Digest)>,
     uses_left: HashMap<Handle, u64>,
-    revoked: HashMap<String, Timestamp>,
-    reviews: HashMap<String, (Item, BTreeMap<String, Decision>)>,
-    /// The minimum digests of API commits.
+    /// The node's ledger, as far as the bundle shows it.
+    state: State,
+    /// When each grant was ended ahead of its pass. Its last kernel receipts may be logged later.
+    ended: HashMap<Handle, Timestamp>,
+    reviews: HashMap<String, Review>,
+    /// The minimum digests of the commits that can have an outcome.
     commits: HashMap<u64, Digest>,
 }
 
@@ -120,7 +127,8 @@ impl Check {
             report: Report::default(),
             passes: HashMap::new(),
             uses_left: HashMap::new(),
-            revoked: HashMap::new(),
+            state: State::default(),
+            ended: HashMap::new(),
             reviews: HashMap::new(),
             commits: HashMap::new(),
         }
@@ -158,7 +166,9 @@ impl Check {
     fn record(&mut self, Header { kind, time, .. }: Header, line: &str) -> Checked {
         self.lines.add(line);
         let time: Timestamp = time.parse()?;
-        match Record::parse(kind, line).ok_or("its kind is unknown")?? {
+        let record = Record::parse(kind, line).ok_or("its kind is unknown")??;
+        self.follow(time, &record);
+        match record {
             Record::Session(change) => match change.change {
                 Change::Opened(opening) => {
                     (self.report.session, self.report.name) = (change.session, opening.name)
@@ -171,23 +181,22 @@ impl Check {
                 "the credential is not what was signed",
             )?,
             Record::Pass(admission) => self.admission(time, &admission)?,
-            Record::Review(item) => {
-                drop(self.reviews.insert(item.id.clone(), (*item, BTreeMap::new())))
-            }
+            Record::Review(item) => drop(self.reviews.insert(item.id.clone(), Review::new(*item))),
             Record::Approval(approval) => self.approval(time, *approval)?,
-            Record::Revocation(Revocation { revoked: Revoked::Pass(id) }) => {
-                self.revoked.entry(id).or_insert(time);
-            }
             Record::Receipt(receipt) => self.receipt(time, &receipt)?,
             Record::Outcome(outcome) => {
                 require(
-                    self.commits.remove(&outcome.receipt_sequence) == Some(outcome.receipt_digest),
+                    self.commits.get(&outcome.receipt_sequence) == Some(&outcome.receipt_digest),
                     "the outcome belongs to no receipt",
                 )?;
-                self.report.outcomes += 1;
+                if !outcome.interim {
+                    self.commits.remove(&outcome.receipt_sequence);
+                    self.report.outcomes += 1;
+                }
             }
             Record::Gap(_) => self.report.gaps += 1,
             Record::Start(_)
+            | Record::Pruning(_)
             | Record::Mandate(_)
             | Record::Resumption(_)
             | Record::Price(_)
@@ -195,6 +204,21 @@ impl Check {
             | Record::Lease(_) => {}
         }
         Ok(())
+    }
+
+    fn follow(&mut self, time: Timestamp, record: &Record) {
+        if !matches!(record, Record::Receipt(_)) {
+            self.state.apply(time, record);
+        }
+        if matches!(record, Record::Revocation(_) | Record::Session(_) | Record::Mandate(_)) {
+            let takes_tools =
+                matches!(record, Record::Revocation(Revocation { revoked: Revoked::Session(_) }));
+            for (handle, grant) in &self.state.grants {
+                if !self.state.stands(grant) || takes_tools && grant.is_for_tool() {
+                    self.ended.entry(*handle).or_insert(time);
+                }
+            }
+        }
     }
 
     /// The node says which key it trusted. That this key signed the pass, we check ourselves.
@@ -218,29 +242,27 @@ impl Check {
         let Some(lease) = &admission.lease else { return Ok(()) };
         self.uses_left.insert(admission.grant, lease.uses.min(pass.budget.limit));
         let Some(id) = &lease.review else { return Ok(()) };
-        let (item, rulings) =
+        let review =
             self.reviews.get(id).ok_or("the pass cites a review that is not in the bundle")?;
-        let is_approved = rulings.len() >= item.approvals_needed
-            && !rulings.values().any(|decision| *decision == Decision::Deny);
         require(
-            is_approved && item.action_hash == action_hash,
+            review.status(time) == Status::Approved && review.item.action_hash == action_hash,
             "the pass cites a review that did not approve it",
         )
     }
 
     fn approval(&mut self, time: Timestamp, approval: Approval) -> Checked {
         let ruling: Ruling = approval.signed.open(&approval.key.verifying()?)?;
-        let (item, rulings) = self
+        let review = self
             .reviews
             .get_mut(&ruling.review_id)
             .ok_or("the approval is for a review that is not in the bundle")?;
         require(
-            ruling.action_hash == item.action_hash && ruling == approval.ruling,
+            ruling.action_hash == review.item.action_hash && ruling == approval.ruling,
             "the approval is for another action",
         )?;
-        rulings.insert(approval.key.to_string(), ruling.decision);
+        review.count(&approval);
         let (approver, key_id, action) =
-            (approval.approver, approval.signed.key_id, item.action.clone());
+            (approval.approver, approval.signed.key_id, review.item.action.clone());
         self.report.approvals.push(Approved {
             time,
             review_id: ruling.review_id,
@@ -258,13 +280,18 @@ impl Check {
             return Ok(());
         }
         self.report.commits += 1;
+        self.report.observed += u64::from(receipt.observed);
         let pass = receipt.nonce.as_ref().and_then(|nonce| self.passes.get(nonce));
         let (start, end, action_hash) = *pass.ok_or("the commit has no pass in the bundle")?;
         let end = receipt
-            .pass_id
-            .as_deref()
-            .and_then(|id| self.revoked.get(id))
-            .map_or(end, |revoked| end.min(*revoked));
+            .grant
+            .and_then(|grant| self.ended.get(&grant))
+            .map_or(end, |ended| end.min(*ended));
+        let is_by_daemon = matches!(receipt.gate, Gate::Api | Gate::Gateway);
+        if is_by_daemon && !receipt.observed {
+            let session = self.state.session(&self.report.session).ok_or("its session is over")?.1;
+            decision::standing(&self.state, session, &action_hash, Now { wall: time, boot_ns: 0 })?;
+        }
         require(
             start.duration_since(time) < SKEW && time.duration_since(end) < SKEW,
             "the pass was not valid at the time of the commit",
@@ -282,9 +309,8 @@ impl Check {
             *left =
                 left.checked_sub(1).ok_or("the pass was used more often than its budget allows")?;
         }
-        self.commits.extend(
-            receipt.charges.is_some().then(|| (receipt.receipt_sequence, receipt.minimum_digest())),
-        );
+        self.commits
+            .extend(is_by_daemon.then(|| (receipt.receipt_sequence, receipt.minimum_digest())));
         Ok(())
     }
 }

@@ -72,7 +72,13 @@ impl Reason {
 
     /// A refusal for this reason.
     pub fn because(self, detail: impl fmt::Display) -> Refusal {
-        Refusal { reason: self, detail: detail.to_string() }
+        let needs_verifier = self == Self::VerifierRequired;
+        Refusal {
+            reason: self,
+            detail: detail.to_string(),
+            needs_approvers: !needs_verifier,
+            needs_verifier,
+        }
     }
 
     /// Refuses for this reason if `refuses` holds.
@@ -92,6 +98,9 @@ pub struct Refusal {
     pub reason: Reason,
     /// The evidence, for people. It may quote the pass, so treat it as untrusted text.
     pub detail: String,
+    /// In the slow lane, who must agree.
+    pub needs_approvers: bool,
+    pub needs_verifier: bool,
 }
 
 impl fmt::Display for Reason {

@@ -9,7 +9,7 @@ use crate::{
     action::Action,
     canonical::Digest,
     pass::SignedPass,
-    reason::Reason,
+    reason::{Reason, Refusal},
     record::Text,
     statement::{Content, PublicKey, Statement},
 };
@@ -23,7 +23,10 @@ pub struct Item {
     pub action_hash: Digest,
     pub reason: Reason,
     pub detail: String,
+    /// 0 if the verifier alone decides.
     pub approvals_needed: usize,
+    #[serde(default)]
+    pub needs_verifier: bool,
     pub expires_at: Timestamp,
 }
 
@@ -63,7 +66,10 @@ pub struct Approval {
     /// The configured name of the key's holder, or else the key's id.
     pub approver: String,
     pub key: PublicKey,
+    /// Whether the key is trusted for verdicts, and whether for nothing else.
     pub is_verifier: bool,
+    #[serde(default)]
+    pub is_only_verifier: bool,
     pub signed: Statement,
 }
 
@@ -72,7 +78,8 @@ pub struct Review {
     pub item: Item,
     /// The keys that have approved.
     pub approvers: BTreeSet<String>,
-    pub has_verifier: bool,
+    #[serde(default)]
+    pub verifiers: BTreeSet<String>,
     /// The narrowest decision so far.
     pub decision: Option<Decision>,
     /// The latest pass that the approval minted.
@@ -88,9 +95,50 @@ pub enum Status {
     Expired,
 }
 
+impl Item {
+    /// For an action that was refused in a session where `approvals` keys must approve.
+    pub fn new(
+        id: String,
+        session: Text,
+        action: Action,
+        refusal: &Refusal,
+        approvals: usize,
+        expires_at: Timestamp,
+    ) -> Self {
+        Self {
+            id,
+            session,
+            action_hash: action.fingerprint(),
+            action,
+            reason: refusal.reason,
+            detail: refusal.detail.chars().take(500).collect(),
+            approvals_needed: if refusal.needs_approvers { approvals } else { 0 },
+            needs_verifier: refusal.needs_verifier,
+            expires_at,
+        }
+    }
+}
+
 impl Review {
+    pub fn new(item: Item) -> Self {
+        let (approvers, verifiers) = Default::default();
+        Self { item, approvers, verifiers, decision: None, pass: None }
+    }
+
+    pub fn count(&mut self, approval: &Approval) {
+        let decision = approval.ruling.decision;
+        self.decision = Some(self.decision.map_or(decision, |so_far| so_far.min(decision)));
+        let key = (decision != Decision::Deny).then(|| approval.key.to_string());
+        self.approvers.extend(key.clone().filter(|_| !approval.is_only_verifier));
+        self.verifiers.extend(key.filter(|_| approval.is_verifier));
+    }
+
+    pub fn rests_on(&self, key: &str) -> bool {
+        self.approvers.contains(key) || self.verifiers.contains(key)
+    }
+
     pub fn status(&self, now: Timestamp) -> Status {
-        let needs_verifier = self.item.reason == Reason::VerifierRequired && !self.has_verifier;
+        let needs_verifier = self.item.needs_verifier && self.verifiers.is_empty();
         if self.decision == Some(Decision::Deny) {
             Status::Denied
         } else if self.approvers.len() >= self.item.approvals_needed && !needs_verifier {

@@ -53,6 +53,23 @@ pub fn parse_amount(text: &str) -> Result<Decimal, String> {
         .ok_or_else(|| format!("{text:?} is not an amount; write one such as 2500 or 19.99, with no sign, comma or unit"))
 }
 
+/// A name without what a service might ignore in it: letter case, space around it, invisible
+/// characters and the forms that Unicode counts as compatible.
+pub fn fold(name: &str) -> String {
+    if name.bytes().all(|byte| byte.is_ascii_graphic()) {
+        return name.to_ascii_lowercase();
+    }
+    let plain = icu_normalizer::ComposingNormalizerBorrowed::new_nfkc().normalize(name);
+    // By way of upper case, so that the dotless i and the long s meet their plain letters.
+    plain.replace(is_hidden, "").trim().to_uppercase().to_lowercase()
+}
+
+/// Whether a terminal would act on the character or hide it: controls, line breaks, overrides.
+pub fn is_hidden(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{ad}' | '\u{34f}' | '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{206f}' | '\u{feff}' | '\u{e0000}'..='\u{e01ef}')
+}
+
 /// The text of a value in a file, quoted or not.
 pub fn text_of(value: &Value) -> String {
     match value {

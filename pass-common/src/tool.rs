@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rust_decimal::Decimal;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error as _};
-use serde_json::{Value, value::RawValue};
+use serde_json::{Map, Value, value::RawValue};
 
 use crate::{
     canonical::{Digest, Json},
@@ -22,18 +22,22 @@ pub struct ToolAction(Arc<str>);
 /// What a mandate judges a tool action by.
 #[derive(Debug)]
 pub struct Facts {
-    /// In lower case.
+    /// See [`spelling::fold`].
     pub name: String,
     pub assets: Vec<String>,
     pub venues: Vec<String>,
-    pub value: Option<Decimal>,
-    pub unit: Option<String>,
-    pub quantity: Option<Decimal>,
-    /// What the quantity could be of: the assets, or without any the resources.
-    pub counted: Vec<String>,
+    /// A tool's own argument may be called `value` and be no amount. That matters only to limits.
+    pub worth: Result<Worth, String>,
     /// What the action changes, so that no other may at the same time.
     pub changes: Option<String>,
     action: Value,
+}
+
+#[derive(Debug)]
+pub struct Worth {
+    pub value: Option<Decimal>,
+    pub unit: Option<String>,
+    pub quantity: Option<Decimal>,
 }
 
 impl ToolAction {
@@ -76,41 +80,20 @@ impl ToolAction {
     /// Refuses an action that could be read in two ways.
     pub fn facts(&self) -> Result<Facts, String> {
         let action = self.value();
-        let texts = |keys: &[&str]| {
-            keys.iter()
-                .flat_map(|key| find(&action, key))
-                .map(spelling::text_of)
-                .collect::<Vec<_>>()
-        };
         let listed = |keys: &[&str]| {
             keys.iter().flat_map(|key| find(&action, key)).flat_map(leaves).collect()
         };
-        let amount = |keys: &[&str]| {
-            only(
-                keys,
-                texts(keys)
-                    .iter()
-                    .map(|text| spelling::parse_amount(text))
-                    .collect::<Result<_, _>>()?,
-            )
-        };
+        let worth = Worth::of(&action);
+        if AMOUNTS.iter().any(|key| !action[key].is_null()) {
+            worth.as_ref().map_err(String::clone)?;
+        }
         let names =
-            NAMES.iter().filter_map(|key| action[key].as_str()).map(str::to_lowercase).collect();
+            NAMES.iter().filter_map(|key| action[key].as_str()).map(spelling::fold).collect();
         Ok(Facts {
             name: only(&NAMES, names)?.unwrap_or("tool_call".into()),
             assets: listed(&["asset", "resource"]),
             venues: listed(&["venue", "destination"]),
-            value: amount(&["value", "amount"])?,
-            unit: only(
-                &["unit", "currency"],
-                texts(&["unit", "currency"]).iter().map(|unit| unit.to_uppercase()).collect(),
-            )?,
-            quantity: amount(&["quantity"])?,
-            counted: listed(&[if find(&action, "asset").flat_map(leaves).next().is_some() {
-                "asset"
-            } else {
-                "resource"
-            }]),
+            worth,
             changes: action["resource"]
                 .as_str()
                 .filter(|_| action["effect"] != "read")
@@ -139,7 +122,48 @@ impl ToolAction {
 
 const NAMES: [&str; 3] = ["action", "operation", "tool"];
 
+const AMOUNTS: [&str; 3] = ["value", "amount", "quantity"];
+
+impl Worth {
+    fn of(action: &Value) -> Result<Self, String> {
+        let texts = |keys: &'static [&str]| {
+            keys.iter().flat_map(|key| find(action, key)).map(spelling::text_of)
+        };
+        let amount = |keys| {
+            let amounts = texts(keys).map(|text| spelling::parse_amount(&text));
+            only(keys, amounts.collect::<Result<_, _>>()?)
+        };
+        const UNITS: &[&str] = &["unit", "currency"];
+        Ok(Self {
+            value: amount(&AMOUNTS[..2])?,
+            unit: only(UNITS, texts(UNITS).map(|unit| unit.to_uppercase()).collect())?,
+            quantity: amount(&AMOUNTS[2..])?,
+        })
+    }
+}
+
 impl Facts {
+    /// What a quantity could be of: the assets, or without any the resources.
+    pub fn counted(&self) -> Vec<String> {
+        let assets: Vec<_> = find(&self.action, "asset").flat_map(leaves).collect();
+        if assets.is_empty() { self.assets.clone() } else { assets }
+    }
+
+    /// Its `arguments` and its `parameters`, or one empty group if it has neither.
+    pub fn arguments(&self) -> Vec<Map<String, Value>> {
+        let group = |value: &Value| {
+            value
+                .as_object()
+                .cloned()
+                .unwrap_or_else(|| [(String::new(), value.clone())].into_iter().collect())
+        };
+        let given =
+            GROUPS[..2].iter().map(|key| &self.action[key]).filter(|group| !group.is_null());
+        Some(given.map(group).collect::<Vec<_>>())
+            .filter(|groups| !groups.is_empty())
+            .unwrap_or(vec![Map::new()])
+    }
+
     /// Each value that the action gives for a parameter.
     pub fn parameter<'a>(&'a self, key: &'a str) -> impl Iterator<Item = &'a Value> {
         find(&self.action, key)

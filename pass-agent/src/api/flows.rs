@@ -24,6 +24,7 @@ use crate::{
 pub struct Flows {
     pub jobs: Jobs,
     pub planner: Planner,
+    observing: bool,
     notices: UnboundedSender<Notice>,
     /// The engine's issuers, so that signatures are checked off its thread.
     verifier: watch::Receiver<Arc<Verifier>>,
@@ -36,6 +37,7 @@ impl Flows {
         Self {
             jobs,
             planner: engine.planner(),
+            observing: engine.is_observing(),
             notices,
             verifier: engine.verifier(),
             recent: RefCell::default(),
@@ -51,7 +53,8 @@ impl Flows {
         result
     }
 
-    pub async fn open_session(&self, request: OpenSession, caller: u32) -> Result<SessionView> {
+    pub async fn open_session(&self, mut request: OpenSession, caller: u32) -> Result<SessionView> {
+        request.observing |= self.observing;
         let (plan, request) =
             self.plan(move |planner| (planner.plan_session(&request), request)).await?;
         Ok(self
@@ -63,7 +66,7 @@ impl Flows {
 
     pub async fn update_session(
         &self,
-        UpdateSession { session, mandate, update }: UpdateSession,
+        UpdateSession { session, mandate, reinstate, update }: UpdateSession,
     ) -> Result<SessionView> {
         let name = session.clone();
         let footing = self.jobs.call(move |engine| engine.footing(&name)).await??;
@@ -77,7 +80,7 @@ impl Flows {
         Ok(self
             .settled(
                 self.jobs
-                    .call(move |engine| engine.update_session(&session, update, plan))
+                    .call(move |engine| engine.update_session(&session, update, plan, reinstate))
                     .await??,
             )
             .await)
@@ -177,10 +180,10 @@ impl Flows {
         let mut insight = Ok(Insight::default());
         if Planner::reads_files(&request.grant) {
             let (name, action) = (session.clone(), request.grant.clone());
-            let handle = self.jobs.call(move |engine| engine.footing(&name)).await??.session;
+            let footing = self.jobs.call(move |engine| engine.footing(&name)).await??;
             insight = self
                 .plan(move |planner| {
-                    planner.inspect(handle, &action).map_err(|error| format!("{error:#}"))
+                    planner.inspect(&footing, &action).map_err(|error| format!("{error:#}"))
                 })
                 .await?;
         }

@@ -4,33 +4,18 @@ use std::{rc::Rc, time::Duration};
 
 use hyper::Method;
 use pass_common::{pass, review::Status};
-use tokio::{net::TcpListener, task::JoinSet, time::sleep};
+use tokio::{net::TcpStream, time::sleep};
 
 use super::{Call, Flows, Reply, converse, json};
 use crate::protocol::*;
 
-/// Open connections of one session in one namespace.
-const AT_ONCE: usize = 128;
 /// A pass in either form, and an action.
 const MAX_BODY: usize = 4 * pass::MAX_SIZE;
 
-/// The kernel brings only this session's connections to `listener`, so nobody says who they are.
-pub async fn serve_session(flows: Rc<Flows>, listener: TcpListener, session: String) {
-    let mut connections = JoinSet::new();
-    loop {
-        while connections.try_join_next().is_some() {}
-        if connections.len() >= AT_ONCE {
-            connections.join_next().await;
-        }
-        let Ok((stream, _)) = listener.accept().await else {
-            sleep(Duration::from_millis(100)).await;
-            continue;
-        };
-        let (flows, session, _) = (flows.clone(), session.clone(), stream.set_nodelay(true));
-        connections.spawn_local(converse(stream, MAX_BODY, async move |call| {
-            route(&flows, call, Some(session.clone())).await
-        }));
-    }
+/// The kernel brings only this session's connections here, so nobody says who they are.
+pub async fn serve_session(flows: Rc<Flows>, stream: TcpStream, session: String) {
+    converse(stream, MAX_BODY, async move |call| route(&flows, call, Some(session.clone())).await)
+        .await
 }
 
 /// Without a session, a pass is for the one that it names.
@@ -48,6 +33,19 @@ pub(super) async fn route(flows: &Flows, call: Call, session: Option<String>) ->
         (&Method::POST, OUTCOME) => {
             let (session, report) = (named()?, call.parse()?);
             json(flows.jobs.call(move |engine| engine.report_outcome(&session, report)).await??)
+        }
+        (&Method::POST, CALLS) => {
+            let (session, calls) = (named()?, call.parse()?);
+            json(flows.jobs.call(move |engine| engine.gate_calls(&session, calls)).await??)
+        }
+        (&Method::POST, TOOLS) => {
+            let (session, listing) = (named()?, call.parse()?);
+            json(
+                flows
+                    .jobs
+                    .call(move |engine| engine.note_wrapped_tools(&session, listing))
+                    .await??,
+            )
         }
         (&Method::GET, OWN_SESSION) => {
             let session = named()?;

@@ -20,12 +20,12 @@ use serde_json::value::RawValue;
 use super::{
     Context, exit_code,
     grants::GrantFlags,
-    mandates::Variables,
     misuse,
     passes::{read_input, show_verdict},
 };
 use crate::{
     client::{self, Client},
+    mandate_file::Variables,
     protocol::{self, CommitRequest, GrantRequest, OutcomeReport, ReviewView, Verdict},
 };
 

@@ -12,20 +12,17 @@ use std::{
 };
 
 use anyhow::{Context as _, Result};
-use bytemuck::Zeroable as _;
 use nix::{
     fcntl::{FcntlArg, fcntl},
     unistd::User,
 };
 use pass_common::{
-    abi::Tag,
     action::Action,
     path::{PathScope, Program},
 };
-use socket2::{SockRef, Type};
 use tempfile::TempDir;
 
-use crate::{config::Paths, kernel::Tags, protocol::OpenSession, sys::process};
+use crate::{protocol::OpenSession, sys::process};
 
 /// The command's own temporary directory, which is removed with this value.
 pub fn temporary_directory(user: Option<&User>) -> Result<TempDir> {
@@ -71,21 +68,6 @@ pub fn actions(temporary: &Path, command: &OsStr, request: &OpenSession) -> Vec<
     actions.sort();
     actions.dedup();
     actions
-}
-
-/// Lets the command write to standard streams that are connected sockets, as under systemd or sshd.
-pub fn lend_sockets(paths: &Paths) -> Result<()> {
-    let lend = |stream: BorrowedFd| {
-        let socket = SockRef::from(&stream);
-        // A UDP socket could send anywhere, connected or not.
-        if socket.peer_addr().is_ok_and(|peer| {
-            peer.is_unix() || socket.r#type().is_ok_and(|kind| kind == Type::STREAM)
-        }) {
-            Tags::open(&paths.pins())?.set(&stream, Tag { state: Tag::STREAM, ..Tag::zeroed() })?;
-        }
-        Ok(())
-    };
-    with_standard_streams(lend).into_iter().collect()
 }
 
 fn with_standard_streams<T>(each: impl Fn(BorrowedFd) -> T) -> [T; 3] {

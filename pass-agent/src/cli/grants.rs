@@ -1,6 +1,7 @@
 //! The flags that name grants and their bounds.
 
 use std::{
+    collections::BTreeMap,
     path::{Component, Path, PathBuf},
     time::Duration,
 };
@@ -8,6 +9,8 @@ use std::{
 use clap::Args;
 use pass_common::{
     action::{Action, ActionError, Destination, ListenPort, UnixSocket},
+    dns::DnsQuery,
+    http::{BodyRule, Constraints, Headers, HttpScope, Line, Secret},
     mandate::Mandate,
     pass::UNLIMITED,
     path::{PathScope, Program},
@@ -16,10 +19,10 @@ use pass_common::{
     tool::ToolAction,
 };
 
-use super::mandates::{self, Variables};
 use crate::{
+    mandate_file::{self, Variables},
     protocol::{GrantRequest, OpenSession},
-    sys::process,
+    sys::process::{self, callers_home},
 };
 
 #[derive(Args)]
@@ -46,6 +49,24 @@ pub struct GrantFlags {
     /// and 'PATH ARG...' its exact arguments
     #[arg(long, value_name = "PATH", value_parser = parse_program)]
     exec: Vec<Program>,
+    /// Send one exact request, or with * in its method or path, all that match
+    #[arg(long, value_name = "METHOD URL")]
+    http: Vec<Line>,
+    /// The body of each --http: a file, sha256:HEX, or * for any. An exact request otherwise has none
+    #[arg(long, value_name = "FILE", value_parser = parse_body, requires = "http")]
+    body: Option<BodyRule>,
+    /// A header that each --http must have; the value * lets any go along
+    #[arg(long, value_name = "NAME: VALUE", value_parser = parse_header, requires = "http")]
+    header: Vec<(String, String)>,
+    /// Let each --http change its connection to this protocol, such as websocket
+    #[arg(long, value_name = "PROTOCOL", requires = "http")]
+    upgrade: Option<String>,
+    /// Ask one exact DNS query, such as 'TXT example.com'
+    #[arg(long, value_name = "TYPE NAME")]
+    dns: Vec<DnsQuery>,
+    /// Make calls through this adapter, each as far as the mandate or a pass allows it
+    #[arg(long, value_name = "NAME")]
+    adapter: Vec<String>,
     /// A tool's action: a file that holds any JSON object, or - for standard input
     #[arg(long, value_name = "FILE", value_parser = parse_action)]
     action: Vec<ToolAction>,
@@ -76,6 +97,10 @@ pub struct SessionFlags {
     /// Protect one more file or tree from writing, even inside a granted tree
     #[arg(long, value_name = "PATH", value_parser = parse_path)]
     deny_write: Vec<PathScope>,
+    /// Give the session a placeholder in this variable. The gateway puts the real value, from your
+    /// environment or the node's secrets directory, into authorised requests to the host
+    #[arg(long, value_name = "NAME@HOST")]
+    secret: Vec<Secret>,
 }
 
 impl SessionFlags {
@@ -86,32 +111,64 @@ impl SessionFlags {
         homes: Vec<PathBuf>,
         any_user: bool,
     ) -> anyhow::Result<OpenSession> {
-        let Self { mandate, agent, deny_read, deny_write } = self;
+        let Self { mandate, agent, deny_read, deny_write, secret } = self;
         let variables = Variables { home: homes.first().cloned(), ..Variables::here() };
         let mandate: Option<Mandate> =
-            mandate.map(|path| mandates::load(&path, &variables)).transpose()?;
+            mandate.map(|path| mandate_file::load(&path, &variables)).transpose()?;
         let workspace = variables.workspace.map(|directory| directory.to_string_lossy().into());
         let protected = Protected { deny_read, deny_write, homes, any_user };
-        Ok(OpenSession {
+        let request = OpenSession {
             agent,
             workspace,
             mandate,
             grants: grants.requests(),
             protected,
+            secrets: secret,
             ..OpenSession::default()
+        };
+        let value = |Secret { name, .. }| Some((name.clone(), std::env::var(name).ok()?));
+        Ok(OpenSession {
+            secret_values: request.all_secrets().into_iter().filter_map(value).collect(),
+            ..request
         })
     }
 }
 
 impl GrantFlags {
     pub fn requests(self) -> Vec<GrantRequest> {
-        let Self { net, listen, unix, write, read, exec, action, ttl, uses, bytes } = self;
+        let Self {
+            net,
+            listen,
+            unix,
+            write,
+            read,
+            exec,
+            action,
+            ttl,
+            uses,
+            bytes,
+            http,
+            body,
+            header,
+            upgrade,
+            dns,
+            adapter,
+        } = self;
+        let headers = (!header.is_empty()).then(|| {
+            Headers::try_from(BTreeMap::from_iter(header)).unwrap_or_else(|why| super::misuse(&why))
+        });
+        let constraints = Constraints { body, headers, upgrade, ..Constraints::default() };
         let actions = (net.into_iter().map(Action::Net))
             .chain(listen.into_iter().map(Action::Listen))
             .chain(unix.into_iter().map(Action::Unix))
             .chain(write.into_iter().map(Action::Write))
             .chain(read.into_iter().map(Action::Read))
             .chain(exec.into_iter().map(Action::Exec))
+            .chain(http.into_iter().map(|request| {
+                Action::Http(Box::new(HttpScope { request, constraints: constraints.clone() }))
+            }))
+            .chain(dns.into_iter().map(Action::Dns))
+            .chain(adapter.into_iter().map(Action::Adapter))
             .chain(action.into_iter().map(Action::Tool));
         let ttl_ms = ttl.map(|ttl| ttl.as_millis() as u64);
         // A flag that is given twice must not double its budget.
@@ -131,6 +188,25 @@ impl GrantFlags {
 fn parse_action(path: &str) -> Result<ToolAction, String> {
     let bytes = super::passes::read_input(Path::new(path)).map_err(|error| format!("{error:#}"))?;
     ToolAction::parse(str::from_utf8(&bytes).map_err(|_| "save the action as UTF-8")?)
+}
+
+fn parse_body(text: &str) -> Result<BodyRule, String> {
+    if text == "*" || text.starts_with("sha256:") {
+        return Ok(text.parse()?);
+    }
+    let hashed = std::fs::File::open(if text == "-" { "/dev/stdin" } else { text })
+        .and_then(crate::sys::hash_stream);
+    let (digest, len) =
+        hashed.map_err(|error| format!("{error}; name a file that holds the exact body"))?;
+    Ok(BodyRule::Exact(digest, Some(len)))
+}
+
+fn parse_header(text: &str) -> Result<(String, String), &'static str> {
+    let pair = text
+        .split_once(':')
+        .filter(|(name, _)| hyper::header::HeaderName::try_from(name.trim()).is_ok());
+    pair.map(|(name, value)| (name.into(), value.into()))
+        .ok_or("write a name and a value, as in 'Accept: text/csv'")
 }
 
 fn parse_uses(text: &str) -> Result<u64, String> {
@@ -196,12 +272,4 @@ fn parse_program(text: &str) -> Result<Program, String> {
         sha256: sha256.map(|hex| hex.parse()).transpose()?,
         args: (!args.is_empty()).then(|| args.to_vec()),
     })
-}
-
-/// The home of whoever called sudo, and otherwise our own.
-pub fn callers_home() -> Option<PathBuf> {
-    let caller = std::env::var("SUDO_USER")
-        .ok()
-        .and_then(|name| nix::unistd::User::from_name(&name).ok()?);
-    caller.map(|user| user.dir).or_else(std::env::home_dir)
 }

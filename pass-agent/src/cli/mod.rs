@@ -16,6 +16,7 @@ mod review;
 mod run;
 mod sessions;
 mod summary;
+mod wrap;
 
 use std::{io, path::PathBuf, process::ExitCode};
 
@@ -58,6 +59,12 @@ enum Command {
     /// Show what the daemon enforces
     #[command(after_help = "Example:\n  sudo pass-agent status --json")]
     Status,
+    /// Exit with 0 if the daemon answers and can record
+    #[command(after_help = "Example:\n  sudo pass-agent health")]
+    Health,
+    /// Work with the configuration file
+    #[command(subcommand)]
+    Config(node::ConfigCommand),
     /// Check whether this host can enforce, and say how to fix it
     #[command(after_help = "Example:\n  sudo pass-agent doctor")]
     Doctor,
@@ -73,6 +80,7 @@ enum Command {
     Check(asking::Check),
     Commit(asking::Commit),
     Outcome(asking::Outcome),
+    Wrap(wrap::Wrap),
     /// Decide what took the slow lane
     #[command(subcommand)]
     Review(review::Command),
@@ -96,6 +104,9 @@ struct ModeFlags {
     /// sockets and sockets from outside the session are then not governed
     #[arg(long)]
     network_only: bool,
+    /// Do not enforce: let what has no pass happen, and record it for `learn`
+    #[arg(long)]
+    observe: bool,
 }
 
 impl ModeFlags {
@@ -105,6 +116,7 @@ impl ModeFlags {
 }
 
 /// What every command gets.
+#[derive(Clone)]
 struct Context {
     paths: Paths,
     output: Output,
@@ -138,9 +150,11 @@ fn execute(Cli { root, json, command }: Cli) -> Result<ExitCode> {
     let context = &Context { paths: Paths::new(root.as_deref())?, output: Output { json } };
     match command {
         Command::Run(run) => run.execute(context),
-        Command::Daemon(flags) => node::daemon(context, flags.mode()),
+        Command::Daemon(flags) => node::daemon(context, flags.mode(), flags.observe),
         Command::Unload => node::unload(context),
         Command::Status => node::status(context),
+        Command::Health => node::health(context),
+        Command::Config(command) => command.execute(context),
         Command::Doctor => node::doctor(context),
         Command::Session(command) => command.execute(context),
         Command::Keygen(keygen) => keygen.execute(context),
@@ -152,6 +166,7 @@ fn execute(Cli { root, json, command }: Cli) -> Result<ExitCode> {
         Command::Check(command) => command.execute(context),
         Command::Commit(command) => command.execute(context),
         Command::Outcome(command) => command.execute(context),
+        Command::Wrap(command) => command.execute(context),
         Command::Review(command) => command.execute(context),
         Command::Mandate(command) => command.execute(context),
         Command::Credential(command) => command.execute(context),

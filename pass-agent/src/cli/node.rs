@@ -1,25 +1,81 @@
-//! `daemon`, `unload`, `status` and `doctor`.
+//! `daemon`, `unload`, `status`, `health`, `config` and `doctor`.
 
-use std::process::ExitCode;
+use std::{path::PathBuf, process::ExitCode};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use pass_common::record::Mode;
 
 use super::Context;
 use crate::{
     client::Client,
+    config::{Config, LogFormat},
     daemon,
     kernel::{self, requirements},
+    keys,
+    mandate_file::{self, Variables},
     protocol::{self, Status},
     text::word,
 };
 
-pub fn daemon(context: &Context, mode: Mode) -> Result<ExitCode> {
+#[derive(clap::Subcommand)]
+pub enum ConfigCommand {
+    /// Check a configuration, the keys that it names and the installed mandates. Needs no daemon
+    #[command(after_help = "Example:\n  pass-agent config check")]
+    Check {
+        /// The node's own, if it is absent
+        file: Option<PathBuf>,
+    },
+}
+
+impl ConfigCommand {
+    pub fn execute(self, context: &Context) -> Result<ExitCode> {
+        let Self::Check { file } = self;
+        ensure!(
+            file.as_ref().is_none_or(|file| file.exists()),
+            "there is no such file; name a config.toml"
+        );
+        let file = file.unwrap_or(context.paths.config.clone());
+        let config = Config::load(&file)?;
+        let (issuers, mut mandates) = (keys::issuers(&config)?.len(), 0);
+        let installed = std::fs::read_dir(file.with_file_name("mandates"))
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path());
+        for path in installed
+            .filter(|path| path.extension().is_some_and(|kind| kind == "toml" || kind == "json"))
+        {
+            let variables =
+                Variables { home: Some("/root".into()), workspace: Some("/workspace".into()) };
+            config
+                .compile(mandate_file::load(&path, &variables)?)
+                .map_err(|why| anyhow!("in {}: {why}", path.display()))?;
+            mandates += 1;
+        }
+        let adapters = config.adapters.len();
+        context.output.show(&serde_json::json!({"issuers": issuers, "adapters": adapters, "mandates": mandates}), |_| {
+            [format!("{} is well-formed: {issuers} issuers, {adapters} adapters, {mandates} mandates.", file.display())]
+        })
+    }
+}
+
+pub fn health(context: &Context) -> Result<ExitCode> {
+    let status: Status = Client::connect(&context.paths)?.get(protocol::STATUS)?;
+    status.ailment().map_or(Ok(()), |why| Err(anyhow!(why)))?;
+    context.output.show(&serde_json::json!({"healthy": true}), |_| ["ok".into()])
+}
+
+pub fn daemon(context: &Context, mode: Mode, observing: bool) -> Result<ExitCode> {
     let level = std::env::var("PASS_AGENT_LOG").ok().and_then(|level| level.parse().ok());
     let logger = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
     // A full disk must not take the daemon down through its own diagnostics.
-    logger.log_internal_errors(false).with_max_level(level.unwrap_or(tracing::Level::INFO)).init();
-    daemon::run(&context.paths, mode).map(|()| ExitCode::SUCCESS)
+    let logger =
+        logger.log_internal_errors(false).with_max_level(level.unwrap_or(tracing::Level::INFO));
+    match Config::load(&context.paths.config).map(|config| config.log_format) {
+        Ok(LogFormat::Json) => logger.json().flatten_event(true).init(),
+        _ => logger.init(),
+    }
+    daemon::run(&context.paths, mode, observing).map(|()| ExitCode::SUCCESS)
 }
 
 pub fn unload(context: &Context) -> Result<ExitCode> {
@@ -43,7 +99,8 @@ pub fn status(context: &Context) -> Result<ExitCode> {
         let reduced = if status.mode == Mode::NetworkOnly { ": TCP and UDP alone" } else { "" };
         let full =
             if status.log_has_room { "" } else { "; THE DISK IS FULL, so actions are denied" };
-        let percent =
+        let observing = if status.observing > 0 { format!("; {} only observe, and are NOT ENFORCED", status.observing) } else { String::new() };
+let percent =
             |share: Option<f64>| share.map_or("-".into(), |share| format!("{:.1}%", share * 100.0));
         let [fast, zero_wait, emission] =
             [status.fast_path_coverage, status.zero_wait_ratio, status.receipt_emission]
@@ -54,9 +111,9 @@ pub fn status(context: &Context) -> Result<ExitCode> {
             .map(|(reason, count)| format!(", {count} {reason}"))
             .collect();
         [
-            format!("enforcing  {}{reduced}", word(&status.mode)),
+            format!("{}  {}{reduced}", if status.enforcing { "enforcing" } else { "OBSERVING" }, word(&status.mode)),
             format!("node       {} (process {})", status.node, status.pid),
-            format!("sessions   {} open, with {} live passes", status.sessions, status.grants),
+            format!("sessions   {} open, with {} live passes{observing}", status.sessions, status.grants),
             format!(
                 "log        {} records, {} of them receipts{full}",
                 status.log_sequence, status.receipts
@@ -69,7 +126,10 @@ pub fn status(context: &Context) -> Result<ExitCode> {
                 "malformed  {} DNS messages, {} TLS hellos",
                 status.malformed_dns, status.malformed_hellos
             ),
-        ]
+        ].into_iter()
+        .chain((!status.config_ok).then(|| "config     the file has a mistake, and an older one is in force; run `pass-agent config check`".into()))
+        .chain((status.over_quota > 0).then(|| format!("quota      {} sessions have used up their share of the log, and are denied", status.over_quota)))
+        .chain(status.unshipped.map(|count| format!("collector  {count} records wait")))
     })
 }
 

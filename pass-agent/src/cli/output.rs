@@ -10,6 +10,7 @@ use serde::Serialize;
 
 use crate::text;
 
+#[derive(Clone)]
 pub struct Output {
     pub json: bool,
 }
@@ -39,5 +40,7 @@ pub fn write_json(out: &mut impl io::Write, json: &str) -> io::Result<()> {
 
 /// JSON lets a few characters through that a terminal acts on. As escapes they mean the same.
 pub fn escape_json(json: &str) -> std::borrow::Cow<'_, str> {
-    text::escape_hidden(json, |c| format!("\\u{:04x}", u32::from(c)))
+    let units =
+        |c: char| c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect();
+    text::escape_hidden(json, units)
 }

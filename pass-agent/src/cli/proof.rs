@@ -38,7 +38,7 @@ pub fn export(context: &Context, wanted: &str, out: Option<&Path>) -> Result<Exi
         }
         Ok(())
     })?;
-    let selection = selection.with_context(|| {
+    let mut selection = selection.with_context(|| {
         format!("the log has no session {wanted:?}; `pass-agent receipts list` shows the names")
     })?;
 
@@ -82,6 +82,7 @@ pub fn verify(context: &Context, bundle: &Path, key: VerifyingKey) -> Result<Exi
             format!("The proof of {name} ({session}) verifies: {records} records, {extent}."),
             format!("{passes} passes, {commits} commits, {outcomes} outcomes, {denials} denials, {gaps} gaps."),
         ];
+        lines.extend((report.observed > 0).then(|| format!("The session was NOT ENFORCED: {} of the commits had no pass of their own.", report.observed)));
         for approval in &report.approvals {
             let (who, what) = (format!("{} ({})", approval.approver, approval.key_id), &approval.action);
             lines.push(format!("{:.0}  {who} decided {} on {}: {what}", approval.time, word(&approval.decision), approval.review_id));
@@ -127,7 +128,7 @@ impl Selection {
         }
     }
 
-    fn holds(&self, line: &str) -> Result<bool> {
+    fn holds(&mut self, line: &str) -> Result<bool> {
         #[derive(Deserialize)]
         struct Owned {
             session: Option<Text>,
@@ -138,7 +139,11 @@ impl Selection {
             "price" => true,
             "credential" | "resumption" | "revocation" => {
                 match Record::parse(kind, line).context("a record's kind is unknown")?? {
-                    Record::Credential(held) => self.ids.contains(&held.credential.id),
+                    Record::Credential(held) => {
+                        let is_ours = self.ids.contains(&held.credential.subject);
+                        self.ids.extend(is_ours.then_some(held.credential.id));
+                        is_ours
+                    }
                     Record::Resumption(resumption) => self.ids.contains(&resumption.mandate),
                     Record::Revocation(Revocation { revoked }) => self.is_touched_by(revoked),
                     _ => false,
@@ -158,7 +163,7 @@ impl Selection {
     fn is_touched_by(&self, revoked: Revoked) -> bool {
         match revoked {
             Revoked::Session(id) | Revoked::Epoch(Some(id)) => id == self.session,
-            Revoked::Epoch(None) => true,
+            Revoked::Epoch(None) | Revoked::Approver(_) => true,
             Revoked::Fingerprint(hash) => self.ids.contains(&hash.to_string()),
             Revoked::Pass(id)
             | Revoked::Identity(id)

@@ -102,13 +102,17 @@ fn list(client: &mut Client, key: Option<&SigningKey>) -> Result<Vec<ReviewView>
     }
 }
 
-fn describe(ReviewView { item, session_name, approvals, .. }: &ReviewView) -> [String; 3] {
-    [
+fn describe(ReviewView { item, session_name, approvals, preview, .. }: &ReviewView) -> Vec<String> {
+    let lines = [
         format!(
             "{}  {session_name}  {}  {approvals} of {} approvals  until {:.0}",
             item.id, item.reason, item.approvals_needed, item.expires_at
         ),
         format!("  {}", item.action),
         format!("  {}", item.detail),
-    ]
+    ];
+    lines
+        .into_iter()
+        .chain(preview.iter().map(|preview| format!("  it holds: {preview}")))
+        .collect()
 }

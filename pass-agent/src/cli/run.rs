@@ -17,7 +17,7 @@ use nix::{
     sys::signal::{SigSet, SigmaskHow, Signal},
     unistd::{Uid, User},
 };
-use pass_common::record::Mode;
+use pass_common::record::{Mode, Trust};
 
 use super::{
     COULD_NOT_START, Context, ModeFlags, base, complain,
@@ -27,9 +27,10 @@ use super::{
 use crate::{
     client::Client,
     config::Paths,
-    kernel::requirements,
+    environment,
+    kernel::{self, requirements},
     protocol::{self, CloseSession, Denials, OpenSession, SessionView},
-    sys::process,
+    sys::{self, process},
     text,
 };
 
@@ -84,11 +85,21 @@ impl Run {
                 .map(|temporary| base::actions(temporary, &self.command[0], &request))
                 .unwrap_or_default(),
             agent: request.agent.or((!has_actor).then(|| self.command[0].to_string_lossy().into())),
+            observing: self.mode.observe,
+            // Under --root the daemon's own place for it may be closed to the user.
+            trust: Some(Trust {
+                directory: env::temp_dir()
+                    .join(format!("pass-agent-trust-{:032x}", u128::from_ne_bytes(sys::random()))),
+                bundles: environment::usual_bundles(),
+            }),
             principal: Some(user.as_ref().map_or("root", |user| &user.name).into()),
             ..request
         };
         let session: SessionView = client.post(protocol::SESSIONS, &request)?;
         drop(client);
+        if session.observing && !context.output.json {
+            eprintln!("pass-agent: observing the session {}, and NOT ENFORCING", session.name);
+        }
 
         let status = supervise(paths, &session, user.as_ref(), &self.command, temporary);
         // The daemon may have been restarted meanwhile.
@@ -118,7 +129,7 @@ fn supervise(
     temporary: Option<&Path>,
 ) -> Result<u8> {
     if session.mode == Mode::Full {
-        base::lend_sockets(paths)?;
+        kernel::lend_streams(paths, std::process::id(), |_| true)?;
     }
     use Signal::*;
     let signals = SigSet::from_iter([
@@ -126,7 +137,7 @@ fn supervise(
     ]);
     let callers_mask = signals.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
     let child = process::fork_into(&session.cgroup, || {
-        let Err(error) = become_command(user, command, temporary, callers_mask);
+        let Err(error) = become_command(session, user, command, temporary, callers_mask);
         complain(&error);
         COULD_NOT_START.into()
     });
@@ -138,6 +149,7 @@ fn supervise(
 }
 
 fn become_command(
+    session: &SessionView,
     user: Option<&User>,
     words: &[OsString],
     temporary: Option<&Path>,
@@ -146,7 +158,7 @@ fn become_command(
     process::drop_privileges(user).context("cannot give up privileges")?;
     mask.thread_set_mask()?;
     let mut command = Command::new(&words[0]);
-    command.envs(temporary.map(|directory| ("TMPDIR", directory)));
+    command.envs(&session.environment).envs(temporary.map(|directory| ("TMPDIR", directory)));
     if let Some(user) = user {
         command.env("HOME", &user.dir).env("USER", &user.name).env("LOGNAME", &user.name);
     }

@@ -2,19 +2,24 @@
 
 use std::{path::PathBuf, process::ExitCode};
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use clap::Subcommand;
 use pass_common::record::Update;
 
 use super::{
     Context, ModeFlags,
-    grants::{GrantFlags, SessionFlags, callers_home},
-    mandates::{self, Variables},
+    grants::{GrantFlags, SessionFlags},
     summary,
 };
 use crate::{
     client::{self, Client},
+    kernel,
+    mandate_file::{self, Variables},
     protocol::{self, CloseSession, Denials, OpenSession, SessionView, Status, UpdateSession},
+    sys::{
+        cgroup::{self, Hierarchy},
+        process::callers_home,
+    },
     text::word,
 };
 
@@ -27,8 +32,11 @@ pub enum Command {
     Open {
         name: String,
         /// A cgroup v2 directory
-        #[arg(long, value_name = "PATH")]
-        cgroup: PathBuf,
+        #[arg(long, value_name = "PATH", required_unless_present = "unit")]
+        cgroup: Option<PathBuf>,
+        /// A running systemd unit, in place of its cgroup
+        #[arg(long, conflicts_with = "cgroup")]
+        unit: Option<String>,
         #[command(flatten)]
         mode: ModeFlags,
         #[command(flatten)]
@@ -42,7 +50,7 @@ pub enum Command {
     )]
     Update {
         name: String,
-        /// Replace its mandate. It gets new passes for what this one allows
+        /// Replace its mandate. It gets new passes for what this one allows, even if those were revoked
         #[arg(long, value_name = "FILE")]
         mandate: Option<PathBuf>,
         #[arg(long, value_name = "TEXT")]
@@ -68,8 +76,9 @@ impl Command {
     pub fn execute(self, context: &Context) -> Result<ExitCode> {
         let mut client = Client::connect(&context.paths)?;
         match self {
-            Self::Open { name, cgroup, mode, grants, session } => {
+            Self::Open { name, cgroup, unit, mode, grants, session } => {
                 // Whoever started the daemon in a reduced mode asked for that by name.
+                let observing = mode.observe;
                 let mode = if mode.network_only {
                     mode.mode()
                 } else {
@@ -77,8 +86,12 @@ impl Command {
                 };
                 let request = OpenSession {
                     name: Some(name),
-                    cgroup: Some(std::path::absolute(cgroup)?),
+                    cgroup: Some(match unit {
+                        Some(unit) => prepare_unit(context, &unit)?,
+                        None => std::path::absolute(cgroup.unwrap_or_default())?,
+                    }),
                     mode,
+                    observing,
                     principal: Some(std::env::var("SUDO_USER").unwrap_or("root".into())),
                     ..session.request(*grants, callers_home().into_iter().collect(), true)?
                 };
@@ -88,7 +101,7 @@ impl Command {
                 let session = client
                     .get(&client::with_query(protocol::OWN_SESSION, [("session", &*name)]))?;
                 let mandate = mandate
-                    .map(|path| mandates::load(&path, &Variables::of(&session)))
+                    .map(|path| mandate_file::load(&path, &Variables::of(&session)))
                     .transpose()?;
                 let predicates = predicate
                     .into_iter()
@@ -99,11 +112,12 @@ impl Command {
                     predicates,
                     epoch,
                     tool_schemas: tool_schema.into_iter().collect(),
+                    listed_at: None,
                 };
                 context.output.show(
                     &client.post(
                         protocol::UPDATE_SESSION,
-                        &UpdateSession { session: name, mandate, update },
+                        &UpdateSession { session: name, mandate, reinstate: true, update },
                     )?,
                     describe,
                 )
@@ -127,9 +141,14 @@ impl Command {
 
 pub fn describe(session: &SessionView) -> Vec<String> {
     let SessionView { id, name, cgroup, mode, open, grants, base, .. } = session;
-    let state = if *open { "open" } else { "closed" };
+    let state = match (open, session.observing) {
+        (false, _) => "closed",
+        (true, false) => "open",
+        (true, true) => "observing, NOT ENFORCING",
+    };
     let mut lines = vec![format!("{name}  {state}  {}  {}  {id}", word(mode), cgroup.display())];
     lines.extend(session.mandate.as_ref().map(|mandate| format!("  mandate {mandate}")));
+    lines.extend(session.environment.iter().map(|(name, value)| format!("  {name}={value}")));
     lines.extend(session.drift.map(|drift| format!("  its passes are off the fast lane: {drift}")));
     for (grant, dashes) in
         grants.iter().map(|grant| (grant, "--")).chain(base.iter().map(|grant| (grant, "base ")))
@@ -145,6 +164,28 @@ pub fn describe(session: &SessionView) -> Vec<String> {
         ));
     }
     lines
+}
+
+/// Gives a unit's cgroup, and lets its processes keep writing to the journal.
+fn prepare_unit(context: &Context, unit: &str) -> Result<PathBuf> {
+    let shown = std::process::Command::new("systemctl")
+        .args(["show", "--property=ControlGroup", "--value", "--", unit])
+        .output();
+    let shown = String::from_utf8(
+        shown.context("cannot run systemctl; name the cgroup with --cgroup")?.stdout,
+    )?;
+    let below = shown
+        .trim()
+        .strip_prefix('/')
+        .with_context(|| format!("the unit {unit:?} is not running; start it first"))?;
+    let path = Hierarchy::find()?.mount.join(below);
+    let is_journal = |peer: &socket2::SockAddr| {
+        peer.as_pathname().is_some_and(|path| path == "/run/systemd/journal/stdout")
+    };
+    cgroup::threads(&path)
+        .into_iter()
+        .try_for_each(|thread| kernel::lend_streams(&context.paths, thread, is_journal))?;
+    Ok(path)
 }
 
 fn parse_pair(text: &str) -> Result<(String, String), &'static str> {

@@ -49,7 +49,7 @@ const SYSTEM_TREES: [&str; 9] = [
 
 pub fn lines(closed: &Denials) -> Vec<String> {
     let shown = closed.denials.iter().filter(|denial| !is_harmless_probe(denial));
-    let mut lines: Vec<_> = shown.flat_map(describe).collect();
+    let mut lines: Vec<_> = shown.flat_map(|denial| describe(denial, closed.observing)).collect();
     if closed.other_denials > 0 {
         lines.push(format!(
             "and {} more denials: see `pass-agent receipts list --session {}`",
@@ -59,12 +59,14 @@ pub fn lines(closed: &Denials) -> Vec<String> {
     lines
 }
 
-fn describe(denial: &Denial) -> impl Iterator<Item = String> {
+fn describe(denial: &Denial, observing: bool) -> impl Iterator<Item = String> {
     let Denial { operation, target, reason, detail, needs, count, .. } = denial;
     let times = if *count > 1 { format!(" ({count} times)") } else { String::new() };
     let code = if *reason == Reason::NoPass { String::new() } else { format!(": {reason}") };
     let why = detail.as_ref().map(|detail| format!(": {detail}")).unwrap_or_default();
-    [format!("denied {operation} {target}{times}{code}{why}")]
+    let verb =
+        if observing && needs.is_some() { "not enforcing; would have denied" } else { "denied" };
+    [format!("{verb} {operation} {target}{times}{code}{why}")]
         .into_iter()
         .chain(needs.as_ref().and_then(|needs| advice(needs, detail.as_deref() == Some(PROTECTED))))
 }
@@ -85,19 +87,19 @@ fn advice(action: &Action, is_protected: bool) -> Option<String> {
         Action::Read(path) => ["/etc/shadow", "/etc/gshadow", "/dev/"]
             .iter()
             .any(|start| path.as_str().starts_with(start)),
-        Action::Listen(_)
-        | Action::Exec(_)
-        | Action::Stream(_)
-        | Action::Devices
-        | Action::Tool(_) => false,
+        Action::Http(scope) => matches!(scope.request.origin.port, 2375 | 2376 | 10250),
+        _ => false,
     };
     if amounts_to_root {
         return Some(
             "  no flag is suggested: this would let the agent run anything, unconfined".into(),
         );
     }
-    let (flag, value) = action.flag();
-    Some(format!("  to allow it: --{flag} {}", text::for_shell(&value)?))
+    let flags = action
+        .flags()
+        .into_iter()
+        .map(|(flag, value)| Some(format!("--{flag} {}", text::for_shell(&value)?)));
+    Some(format!("  to allow it: {}", flags.collect::<Option<Vec<_>>>()?.join(" ")))
 }
 
 fn is_harmless_probe(denial: &Denial) -> bool {

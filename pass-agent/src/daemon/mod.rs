@@ -1,8 +1,11 @@
 //! The daemon: the engine on one thread, and all that waits for sockets on another.
 
+mod collector;
 pub mod lock;
 mod mappings;
 mod reaper;
+mod reception;
+mod service;
 mod warden;
 mod webhook;
 
@@ -23,15 +26,17 @@ use self::warden::Warden;
 use crate::{
     api::{Admin, Flows},
     config::{Config, Paths},
-    engine::Engine,
+    engine::{Engine, Jobs},
     kernel::{Kernel, requirements},
+    keys,
     sys::{self, mounts},
 };
 
 /// Serves until SIGTERM or SIGINT. Enforcement stays when it returns, whichever way.
-pub fn run(paths: &Paths, mode: Mode) -> Result<()> {
+pub fn run(paths: &Paths, mode: Mode, observing: bool) -> Result<()> {
     requirements::require(paths, mode)?;
     let config = Config::load(&paths.config)?;
+    keys::issuers(&config)?;
     let _lock = lock::acquire(paths)?;
     // Each session holds a few sockets.
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
@@ -39,30 +44,35 @@ pub fn run(paths: &Paths, mode: Mode) -> Result<()> {
     let kernel = Arc::new(Kernel::start(paths, &config, mode)?);
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    LocalSet::new().block_on(&runtime, serve(paths, config, kernel))
+    LocalSet::new().block_on(&runtime, serve(paths, config, kernel, observing))
 }
 
-async fn serve(paths: &Paths, config: Config, kernel: Arc<Kernel>) -> Result<()> {
+async fn serve(paths: &Paths, config: Config, kernel: Arc<Kernel>, observing: bool) -> Result<()> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let hangups = signal(SignalKind::hangup())?;
     let (notices, inbox) = mpsc::unbounded_channel();
     let (engine, jobs) =
-        Engine::recover(paths.clone(), config.clone(), kernel.clone(), notices.clone())?;
+        Engine::recover(paths.clone(), config.clone(), kernel.clone(), observing, notices.clone())?;
     let flows = Rc::new(Flows::new(&engine, jobs.clone(), notices));
     let (done, mut stopped) = oneshot::channel();
     std::thread::Builder::new().name("engine".into()).spawn(move || done.send(engine.run()))?;
 
-    let warden = flows.settled(Warden::start(flows.clone(), config, inbox)?).await;
+    let warden = flows.settled(Warden::start(flows.clone(), config.clone(), inbox)?).await;
     spawn_local(relay_diagnostics(kernel.clone()));
     spawn_local(follow_mounts(flows.clone()));
-    spawn_local(Admin::new(flows, warden)?.serve(listen(paths)?));
-    tracing::info!(mode = ?kernel.mode, "enforcing");
+    spawn_local(Admin::new(flows.clone(), warden)?.serve(listen(paths)?));
+    spawn_local(mind_age(jobs.clone()));
+    config.collector.map(|url| collector::start(url, paths.log())).transpose()?;
+    service::start(flows, config.metrics, hangups).await?;
+    tracing::info!(mode = ?kernel.mode, "{}", if observing { "observing, and not enforcing" } else { "enforcing" });
 
     tokio::select! {
         result = &mut stopped => return result.context("the engine has failed")?,
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
+    service::tell(&[sd_notify::NotifyState::Stopping]);
     fs::remove_file(paths.admin_socket())?;
     jobs.send(Engine::stop);
     stopped.await.context("the engine has failed")?
@@ -77,6 +87,12 @@ fn listen(paths: &Paths) -> Result<UnixListener> {
     // Approvers need no root. The API lets them do only what their keys sign.
     fs::set_permissions(&path, fs::Permissions::from_mode(0o666))?;
     Ok(listener)
+}
+
+async fn mind_age(jobs: Jobs) {
+    while let Ok(pause) = jobs.call(Engine::mind_age).await {
+        tokio::time::sleep(pause).await;
+    }
 }
 
 async fn relay_diagnostics(kernel: Arc<Kernel>) -> Result<()> {

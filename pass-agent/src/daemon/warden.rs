@@ -13,8 +13,7 @@ use anyhow::Result;
 use bytemuck::Contiguous as _;
 use pass_common::{
     abi::{Alert, AlertEvent, Handle, NAMESPACES_PER_SESSION, Ring},
-    action::{Action, Destination},
-    host::Host,
+    action::Action,
     record::Text,
 };
 use tokio::{
@@ -27,19 +26,19 @@ use tokio::{
 use super::{
     mappings,
     reaper::{self, Reaper},
+    reception::receive,
     webhook,
 };
 use crate::{
     api::{self, Flows},
     config::Config,
     engine::Notice,
-    kernel::{Kernel, RingReader},
+    gateway::{Door, Gateway},
+    kernel::{FROZEN, Kernel, RingReader},
     resolver::Resolver,
     sys::{self, cgroup, netns::Namespace},
 };
 
-/// In a session's word for [`Alert::Crowded`]: we froze it. A later daemon must thaw it.
-const FROZEN: u64 = 2;
 /// A log that takes none of a session's receipts for this long is not slow but broken.
 const STALLED: Duration = Duration::from_secs(5);
 /// How long a reply waits for the addresses of newly granted names, or for mappings to be gone.
@@ -49,6 +48,7 @@ pub struct Warden {
     kernel: Arc<Kernel>,
     flows: Rc<Flows>,
     resolver: Rc<Resolver>,
+    gateway: Rc<Gateway>,
     reaper: Reaper,
     ours: Arc<Namespace>,
     sessions: RefCell<HashMap<Handle, Place>>,
@@ -58,7 +58,7 @@ pub struct Warden {
 struct Place {
     id: Text,
     cgroup: PathBuf,
-    /// The tasks that serve its API. Dropping them closes their sockets.
+    /// The tasks that serve its API and its gateway. Dropping them closes their sockets.
     api: JoinSet<()>,
     namespaces: Vec<Arc<Namespace>>,
     /// The inodes of those in which the resolver listens.
@@ -73,8 +73,16 @@ impl Warden {
     ) -> Result<Rc<Self>> {
         let kernel = flows.planner.kernel.clone();
         let alerts = sys::watch(kernel.ring("ALERTS")?, Interest::READABLE)?;
+        let resolver = Resolver::new(kernel.clone(), flows.jobs.clone(), config.clone())?;
         let warden = Rc::new(Self {
-            resolver: Resolver::new(kernel.clone(), flows.jobs.clone(), config)?,
+            gateway: Gateway::new(
+                kernel.clone(),
+                flows.jobs.clone(),
+                flows.planner.paths.clone(),
+                &config,
+                resolver.clone(),
+            ),
+            resolver,
             reaper: Reaper::start(kernel.clone())?,
             ours: Arc::new(Namespace::ours()?),
             sessions: RefCell::default(),
@@ -105,7 +113,10 @@ impl Warden {
             let has_sessions = !self.sessions.borrow().is_empty();
             tokio::select! {
                 Some(notice) = inbox.recv() => self.handle(notice, &mut pending),
-                _ = seconds.tick(), if has_sessions => self.resolver.tick(),
+                _ = seconds.tick(), if has_sessions => {
+                    self.resolver.tick();
+                    self.gateway.publish(true);
+                }
                 else => return,
             }
         }
@@ -129,38 +140,34 @@ impl Warden {
 
     fn handle(self: &Rc<Self>, notice: Notice, pending: &mut Vec<JoinHandle<()>>) {
         match notice {
-            Notice::Opened { session, id, cgroup, runner } => {
+            Notice::Opened { session, id, opening } => {
+                self.gateway.open(session, &id, &opening);
                 let place = Place {
                     id,
                     api: JoinSet::new(),
-                    cgroup: cgroup.path,
+                    cgroup: opening.cgroup.path.clone(),
                     namespaces: vec![self.ours.clone()],
                     served: Vec::new(),
                 };
                 self.sessions.borrow_mut().insert(session, place);
                 self.resolver.open(session);
-                self.explore(session, runner, true);
+                self.explore(session, opening.insider(), true);
             }
             Notice::Ended { session } => {
                 self.sessions.borrow_mut().remove(&session);
                 self.resolver.end(session);
+                self.gateway.end(session);
             }
-            Notice::Granted {
-                session,
-                grant,
-                action: Action::Net(Destination { host: Host::Pattern(pattern), .. }),
-            } => {
+            Notice::Granted { session, grant, action } => {
                 pending.retain(|task| !task.is_finished());
-                pending.extend(self.resolver.granted(session, grant, &pattern));
+                pending.extend(self.resolver.granted(session, grant, &action));
+                if let Action::Inspect(origin) = action {
+                    self.gateway.inspect(session, origin);
+                }
             }
-            Notice::Settled {
-                session,
-                grant,
-                action: Action::Net(Destination { host: Host::Pattern(pattern), .. }),
-            } => {
-                self.resolver.settled(session, grant, &pattern);
+            Notice::Settled { session, grant, action } => {
+                self.resolver.settled(session, grant, &action)
             }
-            Notice::Granted { .. } | Notice::Settled { .. } => {}
             Notice::Unmapped { session, cgroup, live, ended } => {
                 let kernel = self.kernel.clone();
                 pending.push(spawn_blocking(move || {
@@ -170,9 +177,13 @@ impl Warden {
             Notice::Review { url, signed } => {
                 drop(spawn_local(webhook::notify(self.flows.clone(), url, signed)))
             }
-            Notice::Cut { session } => self.sweep(session),
+            Notice::Cut { session } => {
+                self.gateway.cut(session);
+                self.sweep(session)
+            }
             Notice::Dialled { session, name } => self.resolver.dialled(session, name),
             Notice::Barrier(done) => {
+                self.gateway.publish(false);
                 let pending = std::mem::take(pending);
                 spawn_local(async move {
                     let all = async {
@@ -240,9 +251,11 @@ impl Warden {
                 let resolv_conf = PathBuf::from(format!("/proc/{thread}/root/etc/resolv.conf"));
                 match self.resolver.listen(session, namespace, &resolv_conf) {
                     Ok(listener) => {
-                        place.api.spawn_local(api::serve_session(
-                            self.flows.clone(),
+                        let door = Door::new(self.gateway.clone(), session, namespace.clone());
+                        place.api.spawn_local(receive(
                             listener,
+                            self.flows.clone(),
+                            door,
                             place.id.to_string(),
                         ));
                         place.served.push(inode);

@@ -15,7 +15,7 @@ const ATTEMPTS: [Duration; 4] =
     [Duration::ZERO, Duration::from_secs(1), Duration::from_secs(10), Duration::from_mins(1)];
 static AT_ONCE: Semaphore = Semaphore::const_new(16);
 
-static AGENT: LazyLock<ureq::Agent> = LazyLock::new(|| {
+pub static AGENT: LazyLock<ureq::Agent> = LazyLock::new(|| {
     let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build();
     ureq::Agent::config_builder()
         .timeout_global(Some(Duration::from_secs(30)))

@@ -9,9 +9,13 @@ use pass_common::{
     action::Action,
     mandate::Policy,
     path::Program,
-    record::*,
+    record::{
+        Attachment, Change, HeldCredential, Mode, Price, Record, Resumption, Revoked,
+        SessionChange, Update,
+    },
     state::Standing,
     statement::{Credential, PublicKey, Statement},
+    verifier::{Issuer, Trust},
 };
 
 use super::Engine;
@@ -45,7 +49,9 @@ impl Engine {
         self.state
             .sessions
             .iter()
-            .filter(|(_, session)| session.opening.mode == Mode::Full)
+            .filter(|(_, session)| {
+                session.opening.mode == Mode::Full && session.opening.container.is_none()
+            })
             .filter_map(trees)
             .collect()
     }
@@ -57,6 +63,7 @@ impl Engine {
         name: &str,
         update: Update,
         plan: Option<MandatePlan>,
+        reinstates: bool,
     ) -> Result<SessionView> {
         let (handle, session) = self.open_session_named(name)?;
         let id = session.id.clone();
@@ -76,7 +83,7 @@ impl Engine {
         }
         if let Some(plan) = plan {
             self.end_generation(handle);
-            self.attach(handle, plan.policy.clone());
+            self.attach(handle, plan.policy.clone(), reinstates);
             self.rearm(handle, plan)?;
         }
         Ok(self.view(handle))
@@ -100,6 +107,7 @@ impl Engine {
             self.revoke(Revoked::Pass(self.state.grants[&grant].pass.pass_id.to_string()))?;
         }
         self.kernel.marks().add(&self.kernel, handle, &plan.protections)?;
+        plan.inspected.into_iter().try_for_each(|origin| self.inspect(handle, origin))?;
         // The old grants give back what they did not spend.
         self.drain_rings();
         self.finish_endings();
@@ -132,7 +140,7 @@ impl Engine {
     }
 
     pub fn add_credential(&mut self, signed: Statement) -> Result<CredentialView> {
-        self.reload_issuers();
+        self.reload_config();
         self.require_room()?;
         let verifier = self.verifier.borrow().clone();
         let (credential, issuer): (Credential, _) =
@@ -174,33 +182,45 @@ impl Engine {
         Ok(())
     }
 
-    pub(super) fn attach(&mut self, handle: Handle, mandate: Arc<Policy>) {
+    pub(super) fn attach(&mut self, handle: Handle, mandate: Arc<Policy>, reinstates: bool) {
         let session = self.state.sessions[&handle].id.clone();
-        self.record(Record::Mandate(Attachment { session, mandate, boot_ns: sys::boot_ns() }));
+        self.record(Record::Mandate(Attachment {
+            session,
+            mandate,
+            boot_ns: sys::boot_ns(),
+            reinstates,
+        }));
     }
 
-    /// Takes up changed issuers and webhooks. A file with a mistake leaves the old ones in force.
-    pub(super) fn reload_issuers(&mut self) {
+    /// Also takes up changed key files.
+    pub fn reload_now(&mut self) {
+        self.config_version = Some([0; 4]);
+        self.reload_config();
+    }
+
+    /// Takes up a changed configuration. A file with a mistake leaves the old one in force, whole.
+    pub(super) fn reload_config(&mut self) {
         let version = sys::file_version(&self.paths.config);
         if std::mem::replace(&mut self.config_version, version) == version {
             return;
         }
-        let reload =
-            Config::load(&self.paths.config).and_then(|Config { issuers, webhooks, .. }| {
-                let config = Config { issuers, webhooks, ..self.config.clone() };
-                Ok((keys::verifier(&config, self.key.verifying_key())?, config))
-            });
+        let reload = Config::load(&self.paths.config).and_then(|new| {
+            let config = Arc::new(self.config.reloaded(new));
+            Ok((keys::verifier(&config, self.key.verifying_key())?, config))
+        });
+        self.is_config_good = reload.is_ok();
         match reload {
             Ok((verifier, config)) => {
-                self.config = config;
+                self.config = config.clone();
+                self.published_config.send_replace(config);
                 self.verifier.send_replace(Arc::new(verifier));
                 self.revoke_untrusted();
             }
-            Err(error) => tracing::error!("the issuers stay as they were: {error:#}"),
+            Err(error) => tracing::error!("the configuration stays as it was: {error:#}"),
         }
     }
 
-    /// Revokes the grants and the credentials of keys that are no longer listed for them.
+    /// Revokes the grants, credentials and approvals of keys that are no longer listed for them.
     pub(super) fn revoke_untrusted(&mut self) {
         let (verifier, now) = (self.verifier.borrow().clone(), Timestamp::now());
         let for_passes = verifier
@@ -224,7 +244,22 @@ impl Engine {
             !is_trusted(held) && !self.state.revoked_credentials.contains(&held.credential.id)
         });
         let orphans = grants.map(|(_, grant)| Revoked::Pass(grant.pass.pass_id.to_string()));
+        let lacks = |key: &&String, trust: fn(Trust) -> bool| {
+            let is_key = |issuer: &Issuer| PublicKey(issuer.key.to_bytes()).to_string() == **key;
+            !verifier.issuers.iter().any(|issuer| trust(issuer.trust) && is_key(issuer))
+        };
+        let reviews = self.state.sessions.values().flat_map(|session| session.reviews.values());
+        let approvers: BTreeSet<_> = reviews
+            .flat_map(|review| {
+                let approvers =
+                    review.approvers.iter().filter(|key| lacks(key, |trust| trust.approvals));
+                approvers
+                    .chain(review.verifiers.iter().filter(|key| lacks(key, |trust| trust.verdicts)))
+            })
+            .cloned()
+            .collect();
         for revoked in orphans
+            .chain(approvers.into_iter().map(Revoked::Approver))
             .chain(credentials.map(|held| Revoked::Credential(held.credential.id.clone())))
             .collect::<Vec<_>>()
         {
@@ -244,7 +279,13 @@ impl Engine {
 
     fn footing_of(&self, session: Handle) -> Footing {
         let opening = &self.state.sessions[&session].opening;
-        Footing { session, mode: opening.mode, protected: opening.protected.clone() }
+        Footing {
+            session,
+            mode: opening.mode,
+            container: opening.container.clone(),
+            protected: opening.protected.clone(),
+            secrets: opening.secrets.clone(),
+        }
     }
 
     fn credential_view(

@@ -91,9 +91,7 @@ pub fn receipt(event: &Event, name: Option<&str>, text: &[u8], spelling: &Spelli
     } else if outcome <= Outcome::BytesSpent || offered.is_some() {
         match needs(operation, &receipt.target) {
             Some(Ok(action)) => receipt.needs = Some(action),
-            Some(Err(why @ (ActionError::PlainHttpByName | ActionError::QuicByName))) => {
-                receipt.detail = Some(why.to_string())
-            }
+            Some(Err(why @ ActionError::QuicByName)) => receipt.detail = Some(why.to_string()),
             Some(Err(_)) | None => {}
         }
     }

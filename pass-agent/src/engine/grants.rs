@@ -6,7 +6,7 @@ use pass_common::{
     action::Action,
     path::PathScope,
     reason::Reason,
-    record::{Lease, Record, Settlement},
+    record::{Lease, Opening, Record, Settlement},
     state::Grant,
 };
 
@@ -46,8 +46,14 @@ impl Engine {
     }
 
     pub(super) fn subject(&self, lease: &Lease) -> Subject {
-        let mode = self.state.sessions[&lease.session].opening.mode;
-        Subject { session: lease.session, mode, action: lease.action.clone(), is_base: lease.base }
+        let Opening { mode, container, .. } = &self.state.sessions[&lease.session].opening;
+        Subject {
+            session: lease.session,
+            mode: *mode,
+            container: container.clone(),
+            action: lease.action.clone(),
+            is_base: lease.base,
+        }
     }
 
     pub(super) fn install_grant(&mut self, handle: Handle, scope: Scope) -> Result<()> {
@@ -59,6 +65,9 @@ impl Engine {
         };
         let action = grant.lease.action.clone();
         let needs_tls = matches!(&action, Action::Net(destination) if destination.needs_tls());
+        if matches!(action, Action::Inspect(_)) {
+            self.kernel.session(scope.session).inspects.set(1);
+        }
         self.slots.install(handle, grant, scope, needs_tls)?;
         self.notify(Notice::Granted { session: scope.session, grant: handle, action });
         Ok(())
@@ -134,7 +143,7 @@ impl Engine {
                 self.unmapped.entry(grant.lease.session).or_default().push(path);
             }
         }
-        if grant.lease.action.is_metered() && self.slots.spent(handle, grant).0 > 0 {
+        if grant.lease.action.is_metered() && self.slots.spent(handle, grant) != (0, 0) {
             self.notify(Notice::Cut { session: grant.lease.session });
         }
         self.begin_ending(Ending::Grant(handle))

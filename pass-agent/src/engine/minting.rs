@@ -9,18 +9,21 @@ use pass_common::{
     abi::Handle,
     action::Action,
     decision::{self, Allowance, Now, Question, Role},
+    http::Origin,
     pass::{BY_OPERATOR, BY_REVIEW, Binding, Pass, SignedPass, Terms, Validity},
     reason::{Reason, Refusal},
     review::{Decision, Review},
+    spelling::fold,
 };
 
 use super::{Engine, MILLISECOND, Step, passes::Attempt};
 use crate::{
-    plan::{Insight, Origin, Plan, PlannedGrant, Planner, Subject},
+    plan::{Insight, Plan, PlannedGrant, Planner, Source, Subject},
     protocol::{GrantRequest, Issue, Verdict},
     sys,
 };
 
+const MAX_INSPECTED: usize = 256;
 const DEFAULT_TTL: Duration = Duration::from_mins(5);
 
 /// A new pass for `terms` that is valid from `now`, to be signed with `key`.
@@ -100,28 +103,69 @@ impl Engine {
     pub(super) fn grant(
         &mut self,
         session: Handle,
-        PlannedGrant { request, origin, plan }: PlannedGrant,
+        PlannedGrant { request, source, plan }: PlannedGrant,
     ) -> Result<(), Refusal> {
         let now = sys::now();
         let question = Question { action: &request.grant, is_indirect: false, review: None, now };
-        let allowance = (origin == Origin::Rule)
+        let allowance = (source == Source::Rule)
             .then(|| decision::preflight(&self.state, &self.state.sessions[&session], &question))
             .transpose()?;
         let (terms, until_boot_ns) = narrow(request, allowance.as_ref(), now);
         let pass = self.draft(
             session,
             &terms,
-            (origin == Origin::Operator).then(|| BY_OPERATOR.into()),
+            (source == Source::Operator).then(|| BY_OPERATOR.into()),
             now.wall,
             self.next_period(until_boot_ns, now),
         );
         self.sign_and_admit(
             &pass,
-            if origin == Origin::Base { Role::Base } else { Role::Renewable { until_boot_ns } },
+            if source == Source::Base { Role::Base } else { Role::Renewable { until_boot_ns } },
             Some(Ok(plan)),
             now,
         )
         .map(drop)
+    }
+
+    /// Sends the session's connections to an origin to the gateway, for the rest of its life.
+    pub(super) fn inspect(&mut self, session: Handle, origin: Origin) -> Result<(), Refusal> {
+        if let Some(plan) = self.plan_inspection(session, &origin)? {
+            self.grant(
+                session,
+                PlannedGrant {
+                    request: GrantRequest::new(Action::Inspect(origin)),
+                    source: Source::Base,
+                    plan,
+                },
+            )?;
+        }
+        Ok(())
+    }
+
+    /// `None` if they go there already.
+    pub(super) fn plan_inspection(
+        &self,
+        handle: Handle,
+        origin: &Origin,
+    ) -> Result<Option<Plan>, Refusal> {
+        let session = &self.state.sessions[&handle];
+        if session.inspected.values().any(|known| known.covers(origin)) {
+            return Ok(None);
+        }
+        Reason::CapacityExceeded.when(session.inspected.len() >= MAX_INSPECTED, || {
+            format!("a session can have {MAX_INSPECTED} inspected hosts and ports; name several at once, as in *.example.com")
+        })?;
+        let subject = Subject {
+            session: handle,
+            mode: session.opening.mode,
+            container: None,
+            action: Action::Inspect(origin.clone()),
+            is_base: true,
+        };
+        self.planner
+            .plan(&subject)
+            .map(Some)
+            .map_err(|error| Reason::InvalidExecutionContext.because(format_args!("{error:#}")))
     }
 
     /// Moves a grant's deadline with a successor pass.
@@ -161,9 +205,6 @@ impl Engine {
         let (handle, session) = self
             .open_session_named(name)
             .map_err(|error| Reason::ActorNotAuthorized.because(error))?;
-        if let Some(held) = self.held(handle, action, insight, only_check) {
-            return Ok(held.into());
-        }
         let fingerprint = action.fingerprint();
         let review = session
             .reviews
@@ -180,7 +221,18 @@ impl Engine {
             review: review.map(|review| &*review.item.id),
             now,
         };
-        let allowance = match decision::preflight(&self.state, session, &question) {
+        let preflight = decision::preflight(&self.state, session, &question);
+        // The mandate can set a request apart inside a pass that the session holds.
+        let is_plain = preflight
+            .as_ref()
+            .err()
+            .is_none_or(|refusal| refusal.reason == Reason::BudgetExhausted);
+        let only_itself = insight.is_indirect()
+            || matches!(action, Action::Http(_)) && (review.is_some() || !is_plain);
+        if let Some(held) = self.held(handle, action, only_itself, only_check) {
+            return Ok(held.into());
+        }
+        let allowance = match preflight {
             Err(refusal) if insight.has_symlink && refusal.reason == Reason::ReviewRequired => {
                 return Err(through_link());
             }
@@ -194,6 +246,7 @@ impl Engine {
             return Ok(Step::NeedsPlan(Subject {
                 session: handle,
                 mode: session.opening.mode,
+                container: session.opening.container.clone(),
                 action: action.clone(),
                 is_base: false,
             }));
@@ -229,7 +282,7 @@ impl Engine {
         &self,
         handle: Handle,
         action: &Action,
-        insight: Insight,
+        only_itself: bool,
         only_check: bool,
     ) -> Option<Verdict> {
         let session = &self.state.sessions[&handle];
@@ -261,7 +314,7 @@ impl Engine {
             };
             lasts
                 && lease.action.covers(action)
-                && (!insight.is_indirect() || lease.action == *action)
+                && (!only_itself || lease.action == *action)
                 && has_use()
         })?;
         let detail = Some("the session holds this pass already".into());
@@ -297,7 +350,7 @@ impl Engine {
         pass.state_binding.predicates.clone_from(&session.opening.predicates);
         if let Action::Tool(tool) = &terms.grant {
             pass.authority.granted.constraints.tool_schema_digest =
-                session.tool_schemas.get(&tool.name().to_lowercase()).cloned();
+                session.tool_schemas.get(&fold(&tool.name())).cloned();
         }
         pass
     }

@@ -10,6 +10,8 @@ mod jobs;
 mod minting;
 mod passes;
 mod receipts;
+mod requests;
+mod retention;
 mod reviews;
 mod sessions;
 mod slots;
@@ -30,8 +32,9 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use pass_common::{
     abi::{Handle, Name, Scope, SessionKey},
     action::Action,
+    decision::Now,
     path::PathScope,
-    record::{Cgroup, Gap, Record, Start, Text},
+    record::{Cgroup, Gap, Opening, Record, Start, Text},
     state::State,
     statement::Statement,
     verifier::Verifier,
@@ -43,6 +46,7 @@ pub use self::{
     jobs::Jobs,
     minting::draft,
     passes::{Step, Verified},
+    requests::{Gated, Progress, Refused, Ticket},
 };
 use self::{jobs::Inbox, slots::Slots, spelling::Spelling};
 use crate::{
@@ -73,7 +77,14 @@ pub struct Engine {
     names: Table<SessionKey, Name>,
 
     paths: Paths,
-    config: Config,
+    config: Arc<Config>,
+    published_config: watch::Sender<Arc<Config>>,
+    /// False while the file has a mistake.
+    is_config_good: bool,
+    /// Whether every new session only observes.
+    observing: bool,
+    /// What review items hold only as hashes, by their ids. It is never written down.
+    previews: HashMap<String, String>,
     config_version: Option<[i64; 4]>,
     key: SigningKey,
     verifier: watch::Sender<Arc<Verifier>>,
@@ -94,6 +105,8 @@ pub struct Engine {
     next_ring_read: u64,
     next_housekeeping: u64,
     has_lingering_links: bool,
+    is_pruning_due: bool,
+    started: Now,
     stopping: bool,
 }
 
@@ -102,8 +115,7 @@ pub enum Notice {
     Opened {
         session: Handle,
         id: Text,
-        cgroup: Cgroup,
-        runner: Option<u32>,
+        opening: Box<Opening>,
     },
     Ended {
         session: Handle,
@@ -166,6 +178,7 @@ impl Engine {
         paths: Paths,
         config: Config,
         kernel: Arc<Kernel>,
+        observing: bool,
         notices: UnboundedSender<Notice>,
     ) -> Result<(Self, Jobs)> {
         let key = keys::ensure_node(&paths)?;
@@ -175,14 +188,15 @@ impl Engine {
         })?;
         log.compress_closed();
         let (inbox, jobs) = Inbox::new()?;
+        let config = Arc::new(config);
+        let published_config = watch::Sender::new(config.clone());
         let mut engine = Self {
             state,
             log,
             planner: Planner {
                 kernel: kernel.clone(),
                 paths: paths.clone(),
-                stand_ins: config.stand_in_v4,
-                approved_adapters: config.approved_adapters.clone().into(),
+                config: published_config.subscribe(),
             },
             spelling: Spelling::new()?,
             slots: Slots::new(kernel.clone())?,
@@ -199,6 +213,10 @@ impl Engine {
             ),
             paths,
             config,
+            published_config,
+            is_config_good: true,
+            observing,
+            previews: HashMap::new(),
             key,
             inbox,
             notices,
@@ -210,6 +228,8 @@ impl Engine {
             next_ring_read: 0,
             next_housekeeping: 0,
             has_lingering_links: true,
+            is_pruning_due: false,
+            started: sys::now(),
             stopping: false,
         };
         engine.record_start();
@@ -234,6 +254,10 @@ impl Engine {
 
     pub fn planner(&self) -> Planner {
         self.planner.clone()
+    }
+
+    pub fn is_observing(&self) -> bool {
+        self.observing
     }
 
     pub fn verifier(&self) -> watch::Receiver<Arc<Verifier>> {
@@ -311,7 +335,7 @@ impl Engine {
         let housekeeping = now >= self.next_housekeeping;
         if housekeeping {
             self.next_housekeeping = now + SECOND;
-            self.reload_issuers();
+            self.reload_config();
             self.record_lost_denials();
             self.tend_sessions();
         }
@@ -322,12 +346,7 @@ impl Engine {
         self.commit()?;
         replies.into_iter().for_each(|reply| reply());
 
-        if self.log.is_due_for_rotation() {
-            let now = sys::now();
-            self.state.prune(now);
-            self.log.rotate(&self.state, now.wall)?;
-        }
-        Ok(())
+        self.keep_log()
     }
 
     /// A crash after the flush leaves the maps behind the log, and recovery catches them up.

@@ -145,7 +145,7 @@ impl Engine {
         );
         self.require_room()?;
         let (_, session) = self.session_named(name)?;
-        let (receipt_digest, _) = *(session.awaited.get(&receipt_sequence)).with_context(|| {
+        let receipt_digest = session.awaited.get(&receipt_sequence).and_then(|(digest, _)| *digest).with_context(|| {
             format!(
                 "the session has no commit with receipt {receipt_sequence} that awaits an outcome"
             )
@@ -156,6 +156,8 @@ impl Engine {
             receipt_digest,
             status,
             result_sha256,
+            http_status: None,
+            interim: false,
         }));
         Ok(())
     }
@@ -169,6 +171,7 @@ impl Engine {
             Revoked::Pass(id)
             | Revoked::Identity(id)
             | Revoked::Credential(id)
+            | Revoked::Approver(id)
             | Revoked::Suspension(id)
             | Revoked::Withdrawal(id) => {
                 ensure!((1..=512).contains(&id.len()), "a name or an id has 1 to 512 bytes");
@@ -200,8 +203,17 @@ impl Engine {
         let reviewable = action.as_ref().filter(|_| refusal.reason.lane() == Lane::Slow);
         let review_id = reviewable.and_then(|action| self.open_review(session, action, &refusal));
         if self.log.has_room() {
-            let target =
-                action.as_ref().map(Action::target).or(pass_id.clone()).unwrap_or_default();
+            let target = action
+                .as_ref()
+                .map(|action| {
+                    if let Action::Http(scope) = action {
+                        scope.request.target()
+                    } else {
+                        action.target()
+                    }
+                })
+                .or(pass_id.clone())
+                .unwrap_or_default();
             let receipt = Receipt {
                 pass_id: pass_id.as_deref().map(Into::into),
                 action_hash: action.map(|action| action.fingerprint()),
@@ -244,6 +256,13 @@ impl Engine {
         now: Now,
     ) -> Result<(), Refusal> {
         let handle = admission.grant;
+        let inspected = admission
+            .lease
+            .as_ref()
+            .and_then(|lease| Some((lease.session, self.config.inspected(&lease.action)?)));
+        inspected
+            .iter()
+            .try_for_each(|(session, origin)| self.plan_inspection(*session, origin).map(drop))?;
         match &admission.lease {
             None => self.effects.push(Effect::Renew(handle)),
             Some(lease) if matches!(lease.action, Action::Tool(_)) => self.slots.take_next_free(),
@@ -268,7 +287,7 @@ impl Engine {
         }
         self.record_at(now.wall, Record::Pass(Box::new(admission)));
         self.schedule(handle);
-        Ok(())
+        inspected.map_or(Ok(()), |(session, origin)| self.inspect(session, origin))
     }
 
     pub(super) fn require_room(&mut self) -> Result<(), Refusal> {
@@ -282,12 +301,13 @@ impl Engine {
             max_passes_per_session: self.config.max_passes_per_session,
             free_slot: self.slots.next_free(),
             log_has_room: self.log.has_room(),
+            session_quota: self.config.session_quota.0,
         }
     }
 
     /// Verifies again if the issuers have changed, or the key has expired, since that was done.
     fn under_current_issuers(&mut self, verified: Verified, now: Now) -> Verified {
-        self.reload_issuers();
+        self.reload_config();
         let current = self.verifier.borrow().clone();
         let has_lapsed =
             verified.result.as_ref().is_ok_and(|pass| !pass.issuer().is_valid_at(now.wall));

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use jiff::{SignedDuration, Timestamp};
 use pass_common::{
     abi::{Event, Handle, Name, Operation, Outcome, REPEAT_BITS, Ring, SessionKey},
+    action::Action,
     decision::Now,
     reason::Reason,
     record::{CommitResult, Gap, Receipt, Record},
@@ -77,7 +78,8 @@ impl Engine {
     pub(super) fn release_rings(&mut self) {
         for ring in Ring::ALL {
             self.rings[ring as usize].release();
-            for (handle, bytes) in self.read[ring as usize].drain() {
+            for (handle, bytes) in std::mem::take(&mut self.read[ring as usize]) {
+                self.apply_quota(handle);
                 let session = self.kernel.session(handle);
                 if session.handle.get() == handle.0 {
                     session.pending[ring as usize].add(-(bytes as i64));
@@ -94,7 +96,12 @@ impl Engine {
                     self.state.sessions[&handle].id.clone(),
                     self.kernel.session(handle).lost.swap(0),
                 );
-                let cause = "denials came faster than the log took them".into();
+                let cause = if self.is_over_quota(handle) {
+                    "the session is over its share of the log (session_quota)"
+                } else {
+                    "denials came faster than the log took them"
+                }
+                .into();
                 self.record(Record::Gap(Gap { cause, session: Some(session), count: Some(count) }));
             }
         }
@@ -105,7 +112,9 @@ impl Engine {
     pub fn record_for(&mut self, session: Handle, grant: Handle, receipt: Receipt) -> bool {
         let allowed =
             receipt.commit_result == CommitResult::Denied || self.kernel.can_spend(session, grant);
-        if !(allowed && self.log.has_room()) {
+        if !(allowed && self.log.has_room())
+            || receipt.commit_result == CommitResult::Committed && self.is_over_quota(session)
+        {
             return false;
         }
         self.record_receipt(Timestamp::now(), session, (grant, 0), receipt);
@@ -120,6 +129,13 @@ impl Engine {
         (grant, nonce): (Handle, u64),
         mut receipt: Receipt,
     ) {
+        if receipt.commit_result == CommitResult::Denied
+            && receipt.ring_position.is_none()
+            && self.is_over_quota(session)
+        {
+            self.kernel.session(session).lost.add(1);
+            return;
+        }
         receipt.mode = self.kernel.mode;
         self.state.complete(&mut receipt, session, grant, nonce);
         self.record_at(time, Record::Receipt(receipt));
@@ -130,16 +146,35 @@ impl Engine {
             .then(|| self.names.get(SessionKey { session: event.session, id: event.name.into() }));
         let name = name.flatten().map(|Name { text, len }| text::from_bytes(&text[..len as usize]));
         if !text.is_empty() && event.operation != Operation::Connect as u8 {
-            let runner =
-                self.state.sessions.get(&event.session).and_then(|session| session.opening.runner);
+            let runner = self
+                .state
+                .sessions
+                .get(&event.session)
+                .and_then(|session| session.opening.insider());
             self.spelling.learn(
                 event.session,
                 event.to.address.0,
                 [event.process.pid as u32].into_iter().chain(runner),
+                self.kernel.session(event.session).is_container.get() != 0,
             );
         }
-        let mut receipt = describe::receipt(event, name.as_deref(), text, &self.spelling);
-        if let Some(needed) = receipt.needs.as_ref().filter(|_| receipt.reason == Reason::NoPass) {
+        let is_observed = ring == Ring::Receipts
+            && self
+                .state
+                .grants
+                .get(&event.grant)
+                .is_some_and(|grant| grant.lease.action == Action::Observe);
+        let mut receipt = if is_observed {
+            let outcome =
+                if event.is_protected == 0 { Outcome::NoPass } else { Outcome::Protected } as u8;
+            describe::receipt(&Event { outcome, ..*event }, name.as_deref(), text, &self.spelling)
+                .observe(event.grant)
+        } else {
+            describe::receipt(event, name.as_deref(), text, &self.spelling)
+        };
+        if let Some(needed) =
+            receipt.needs.as_ref().filter(|_| receipt.reason == Reason::NoPass && !is_observed)
+        {
             receipt.review_id = self.review_denial(
                 event.session,
                 needed,

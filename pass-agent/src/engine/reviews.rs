@@ -6,7 +6,7 @@ use pass_common::{
     abi::Handle,
     action::Action,
     decision::{self, Question},
-    reason::{Lane, Reason, Refusal},
+    reason::{Reason, Refusal},
     record::Record,
     review::{Approval, Decision, Item, Review, Ruling, Status},
     state::Session,
@@ -29,7 +29,7 @@ impl Engine {
         &mut self,
         handle: Handle,
         action: &Action,
-        Refusal { reason, detail }: &Refusal,
+        refusal: &Refusal,
     ) -> Option<String> {
         let (session, now) =
             (self.state.sessions.get(&handle).filter(|session| session.open)?, Timestamp::now());
@@ -39,24 +39,18 @@ impl Engine {
                 now < review.item.expires_at && review.status(now) != Status::Approved
             })
         };
-        if let Some(same) =
-            pending().find(|review| review.item.reason == *reason && review.item.action == *action)
+        if let Some(same) = pending()
+            .find(|review| review.item.reason == refusal.reason && review.item.action == *action)
         {
             return Some(same.item.id.clone());
         }
         if pending().count() >= MAX_OPEN || !self.log.has_room() {
             return None;
         }
-        let item = Item {
-            id: format!("rv_{:012x}", u64::from_ne_bytes(sys::random()) >> 16),
-            session: session.id.clone(),
-            action: action.clone(),
-            action_hash: action.fingerprint(),
-            reason: *reason,
-            detail: detail.chars().take(500).collect(),
-            approvals_needed: session.approvals_needed(),
-            expires_at: now + self.config.review_ttl.0,
-        };
+        let id = format!("rv_{:012x}", u64::from_ne_bytes(sys::random()) >> 16);
+        let (approvals, expires_at) = (session.approvals_needed(), now + self.config.review_ttl.0);
+        let item =
+            Item::new(id, session.id.clone(), action.clone(), refusal, approvals, expires_at);
         for url in self.config.webhooks.iter().map(|webhook| webhook.url.clone()) {
             let notice =
                 Statement::sign(&item, &self.key).map(|signed| Notice::Review { url, signed });
@@ -65,6 +59,14 @@ impl Engine {
         let id = item.id.clone();
         self.record(Record::Review(Box::new(item)));
         Some(id)
+    }
+
+    pub(super) fn keep_preview(&mut self, id: &str, preview: String) {
+        if self.previews.len().is_multiple_of(1024) {
+            let reviews = self.state.sessions.values().flat_map(|session| session.reviews.keys());
+            self.previews = reviews.filter_map(|id| self.previews.remove_entry(id)).collect();
+        }
+        self.previews.extend((!preview.is_empty()).then(|| (id.into(), preview)));
     }
 
     /// Opens an item for what the kernel denied, if the mandate would have a person decide it.
@@ -77,13 +79,8 @@ impl Engine {
         let session = self.state.sessions.get(&handle)?;
         let question =
             Question { action, is_indirect: is_protected, review: None, now: sys::now() };
-        let refusal = match (decision::preflight(&self.state, session, &question), session.drift) {
-            (Err(refusal), _) if refusal.reason.lane() == Lane::Slow => refusal,
-            (Ok(_), Some(drift)) => {
-                drift.because("the session's passes were issued before the change")
-            }
-            _ => return None,
-        };
+        let refusal =
+            decision::referral(session, decision::preflight(&self.state, session, &question))?;
         self.open_review(handle, action, &refusal)
     }
 
@@ -91,7 +88,7 @@ impl Engine {
     pub fn list_reviews(&mut self, signed: Option<Statement>) -> Result<Vec<ReviewView>> {
         let now = Timestamp::now();
         if let Some(signed) = signed {
-            self.reload_issuers();
+            self.reload_config();
             let (ListReviews { time }, _) = self.verifier.borrow().open(&signed, may_rule, now)?;
             ensure!(
                 now.duration_since(time).abs() < SignedDuration::from_mins(1),
@@ -103,6 +100,8 @@ impl Engine {
             session.reviews.values().map(move |review| view(session, review, now))
         });
         let mut open: Vec<_> = all.filter(|review| review.status == Status::Open).collect();
+        open.iter_mut()
+            .for_each(|review| review.preview = self.previews.get(&review.item.id).cloned());
         open.sort_by_key(|review| review.item.expires_at);
         Ok(open)
     }
@@ -117,7 +116,7 @@ impl Engine {
 
     /// Ruling a second time with the same key is harmless, and counts once.
     pub fn rule(&mut self, ruled: Ruled) -> Result<ReviewView> {
-        self.reload_issuers();
+        self.reload_config();
         self.require_room()?;
         let signed = match ruled {
             Ruled::Signed(signed) => signed,
@@ -133,10 +132,10 @@ impl Engine {
             ruling.action_hash != review.item.action_hash,
             || "the ruling is for another action than the review",
         )?;
-        let needs_verifier = review.item.reason == Reason::VerifierRequired;
+
         match review.status(now) {
             Status::Open
-                if needs_verifier
+                if review.item.needs_verifier
                     || issuer.trust.approvals
                     || ruling.decision == Decision::Deny => {}
             Status::Open => bail!("the key is a verifier's, and this review needs an approver"),
@@ -154,6 +153,7 @@ impl Engine {
             approver,
             key,
             is_verifier: issuer.trust.verdicts,
+            is_only_verifier: !issuer.trust.approvals,
             signed,
         })));
         let session = &self.state.sessions[&handle];
@@ -171,5 +171,6 @@ fn view(session: &Session, review: &Review, now: Timestamp) -> ReviewView {
         session_name: session.opening.name.clone(),
         status: review.status(now),
         approvals: review.approvers.len(),
+        preview: None,
     }
 }

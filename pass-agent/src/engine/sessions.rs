@@ -9,18 +9,21 @@ use std::{
 use anyhow::{Context as _, Result, bail, ensure};
 use pass_common::{
     abi::{Handle, SESSION_SLOTS},
+    http::Secret,
     pass::{Binding, Holder},
     reason::Reason,
-    record::{Cgroup, Change, Mode, Opening, Record, SessionChange},
+    record::{Cgroup, Change, Mode, Opening, Record, SessionChange, Trust},
     state::{self, Session},
 };
 
 use super::{Effect, Ending, Engine, Notice};
 use crate::{
+    environment,
     kernel::MAX_LEVELS,
     plan::MandatePlan,
     protocol::{Denials, OpenSession, SessionView},
     sys::{self, cgroup, process},
+    vault::{self, Vault},
 };
 
 impl Engine {
@@ -31,8 +34,24 @@ impl Engine {
         plan: MandatePlan,
         caller: u32,
     ) -> Result<SessionView> {
-        let OpenSession { name, cgroup, mode, agent, principal, workspace, protected, .. } =
-            request;
+        let secrets = request.all_secrets();
+        let value = |secret: &Secret| {
+            vault::secret_value(&self.paths, &secret.name, request.secret_values.get(&secret.name))
+        };
+        let values = secrets.iter().map(value).collect::<Result<Vec<_>>>()?;
+        let OpenSession {
+            name,
+            cgroup,
+            mode,
+            agent,
+            principal,
+            workspace,
+            protected,
+            observing,
+            container,
+            trust,
+            ..
+        } = request;
         let mandate = &plan.policy.mandate;
         let handle = self.free_session_handle()?;
         let random = u128::from_ne_bytes(sys::random());
@@ -50,14 +69,35 @@ impl Engine {
             state_digest: Some("active".into()),
             epoch: Some("1".into()),
         };
+        let is_adopted = container.is_none() && cgroup.as_deref().is_some_and(cgroup::is_populated);
         let runner = cgroup.is_none().then_some(caller);
         let cgroup = match cgroup {
             Some(path) => self.adopt_cgroup(&path)?,
             None => self.make_cgroup(&format!("{name}-{:x}", handle.0))?,
         };
 
-        let opening =
-            Opening { name, mode, cgroup, binding, predicates: BTreeMap::new(), runner, protected };
+        let vault = Vault::of(&self.paths, &id);
+        secrets
+            .iter()
+            .zip(values)
+            .try_for_each(|(secret, value)| vault.write(&secret.name, &value))?;
+        let trust = trust.unwrap_or_else(|| Trust {
+            directory: self.paths.trust(&format!("{name}-{:x}", handle.0)),
+            bundles: environment::usual_bundles(),
+        });
+        let opening = Opening {
+            name,
+            mode,
+            cgroup,
+            binding,
+            predicates: BTreeMap::new(),
+            runner,
+            protected,
+            observing,
+            container,
+            secrets,
+            trust,
+        };
         self.record(Record::Session(Box::new(SessionChange {
             session: id,
             handle,
@@ -67,12 +107,19 @@ impl Engine {
         self.kernel.session(handle).clear();
         self.fill_session_slot(handle);
         self.effects.push(Effect::OpenSession(handle));
-        self.attach(handle, plan.policy.clone());
+        self.attach(handle, plan.policy.clone(), false);
         let protected = self.kernel.marks().add(&self.kernel, handle, &plan.protections);
         let mut grants = plan.grants.into_iter();
-        let granted =
-            protected.and_then(|()| Ok(grants.try_for_each(|grant| self.grant(handle, grant))?));
+        let granted = protected.and_then(|()| {
+            plan.inspected.into_iter().try_for_each(|origin| self.inspect(handle, origin))?;
+            Ok(grants.try_for_each(|grant| self.grant(handle, grant))?)
+        });
         granted.inspect_err(|_| self.close(handle))?;
+        // Processes that were there before may have mapped files.
+        if is_adopted && mode == Mode::Full && !observing {
+            self.kernel.session(handle).has_mapped.set(1);
+            self.unmapped.entry(handle).or_default();
+        }
         Ok(self.view(handle))
     }
 
@@ -89,8 +136,13 @@ impl Engine {
     pub fn denials(&mut self, name: &str) -> Result<Denials> {
         self.drain_rings();
         self.record_lost_denials();
-        let (_, Session { id, denials, other_denials, .. }) = self.session_named(name)?;
-        Ok(Denials { id: id.clone(), denials: denials.clone(), other_denials: *other_denials })
+        let (_, Session { id, denials, other_denials, opening, .. }) = self.session_named(name)?;
+        Ok(Denials {
+            id: id.clone(),
+            denials: denials.clone(),
+            other_denials: *other_denials,
+            observing: opening.observing,
+        })
     }
 
     pub(super) fn session_named(&self, name: &str) -> Result<(Handle, &Session)> {
@@ -112,6 +164,7 @@ impl Engine {
                 self.cgroups.remove(id);
             }
         }
+        Vault::keep_only(&self.paths, self.state.sessions.values().map(|session| &*session.id));
         let marked = self.kernel.marks().sessions();
         marked
             .into_iter()
@@ -125,15 +178,16 @@ impl Engine {
     /// From here on the cgroup's processes are in the session.
     pub(super) fn install_session(&mut self, handle: Handle) -> Result<()> {
         let Some(session) = self.state.sessions.get(&handle) else { return Ok(()) };
-        let Opening { cgroup, runner, .. } = session.opening.clone();
+        let opening = Box::new(session.opening.clone());
         self.kernel.set_levels(&self.levels());
-        self.cgroups.insert(cgroup.id, handle)?;
-        self.notify(Notice::Opened { session: handle, id: session.id.clone(), cgroup, runner });
+        self.cgroups.insert(opening.cgroup.id, handle)?;
+        self.notify(Notice::Opened { session: handle, id: session.id.clone(), opening });
         Ok(())
     }
 
     pub(super) fn tend_sessions(&mut self) {
         for handle in self.state.sessions.keys().copied().collect::<Vec<_>>() {
+            self.apply_quota(handle);
             self.tend_session(handle);
         }
         if self.has_lingering_links {
@@ -160,6 +214,7 @@ impl Engine {
         // A session that opened in the same turn may have the slot already.
         self.kernel.session(handle).handle.replace(handle.0, 0);
         self.kernel.marks().forget(handle);
+        self.spelling.forget(handle);
         self.kernel.set_levels(&self.levels());
         self.has_lingering_links |= !cgroup.path.starts_with(&self.kernel.cgroup);
         self.notify(Notice::Ended { session: handle });
@@ -173,6 +228,7 @@ impl Engine {
         let (slot, session) = (self.kernel.session(handle), &self.state.sessions[&handle]);
         slot.generation.set(session.generation);
         slot.network_only.set((session.opening.mode == Mode::NetworkOnly).into());
+        slot.is_container.set(session.opening.container.is_some().into());
         slot.cgroup_id.set(session.opening.cgroup.id);
         slot.cgroup_level.set(session.opening.cgroup.level.into());
         slot.handle.set(handle.0);

@@ -67,6 +67,11 @@ impl Slots {
         self.free.pop_front();
     }
 
+    /// The grants of a scope, newest first.
+    pub fn chain(&self, scope: Scope) -> impl Iterator<Item = Handle> {
+        self.chains.get(&scope).into_iter().flatten().rev().copied()
+    }
+
     /// Whether the grant has been written to its slot.
     pub fn holds(&self, handle: Handle) -> bool {
         self.kernel.grant(handle).handle.get() == handle.0

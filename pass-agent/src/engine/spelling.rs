@@ -22,7 +22,7 @@ pub struct Spelling {
     table: Vec<Mount>,
     /// Mounts of other namespaces, by session, device and id: the kernel reuses the last two.
     /// `None` for one that could not be found.
-    foreign: HashMap<(Handle, [u64; 2]), Option<Mount>>,
+    foreign: HashMap<Handle, HashMap<[u64; 2], Option<Mount>>>,
 }
 
 impl Spelling {
@@ -48,33 +48,36 @@ impl Spelling {
         session: Handle,
         mount @ [device, id]: [u64; 2],
         pids: impl Iterator<Item = u32>,
+        is_container: bool,
     ) {
-        if id != 0
-            && !self.table.iter().any(|ours| ours.id == id)
-            && !self.foreign.contains_key(&(session, mount))
-        {
-            if self.foreign.len() >= 4096 {
-                self.foreign.clear();
+        if self.table.iter().any(|ours| ours.id == id) || id == 0 && !is_container {
+            return;
+        }
+        let foreign = self.foreign.entry(session).or_default();
+        if !foreign.contains_key(&mount) {
+            if foreign.len() >= 1024 {
+                foreign.clear();
             }
             let mut tables = pids.flat_map(|pid| {
                 mounts::table_at(&format!("/proc/{pid}/mountinfo")).unwrap_or_default()
             });
-            self.foreign.insert(
-                (session, mount),
-                tables.find(|theirs| (theirs.device, theirs.id) == (device, id)),
+            foreign.insert(
+                mount,
+                tables.find(|theirs| theirs.device == device && (theirs.id == id || id == 0)),
             );
         }
+    }
+
+    pub fn forget(&mut self, session: Handle) {
+        self.foreign.remove(&session);
     }
 
     /// Goes through the mount that was used, or else through the first that shows the file.
     pub fn path(&self, session: Handle, [device, mount_id]: [u64; 2], inside: &[u8]) -> String {
         let inside = Path::new(OsStr::from_bytes(if inside.is_empty() { b"/" } else { inside }));
-        let theirs =
-            self.foreign.iter().filter(|((of, _), _)| *of == session).flat_map(|(_, mount)| mount);
-        let showing = self
-            .table
-            .iter()
-            .chain(theirs)
+        let theirs = self.foreign.get(&session).into_iter().flat_map(HashMap::values).flatten();
+        let showing = theirs
+            .chain(&self.table)
             .filter(|mount| mount.device == device && inside.starts_with(&mount.root));
         let Some(mount) = showing.min_by_key(|mount| mount.id != mount_id) else {
             return text::from_bytes(inside.as_os_str().as_bytes());

@@ -4,10 +4,14 @@ use anyhow::Result;
 use pass_common::{abi::Handle, pass::UNLIMITED};
 
 use super::Engine;
-use crate::protocol::{GrantView, SessionView, Status};
+use crate::{
+    environment,
+    protocol::{GrantView, SessionView, Status},
+};
 
 impl Engine {
     pub fn status(&mut self, malformed_dns: u64) -> Status {
+        self.reload_config();
         self.read_rings();
         let (metrics, now) = (self.state.metrics.clone(), jiff::Timestamp::now());
         let (slow, share) = (metrics.slow.values().sum::<u64>(), |part: u64, rest: u64| {
@@ -25,7 +29,24 @@ impl Engine {
             ),
             receipt_emission: share(metrics.committed + slow + metrics.blocked, metrics.unrecorded),
             slow_lane_reasons: metrics.slow,
-            enforcing: true,
+            enforcing: !self.observing,
+            observing: self
+                .state
+                .sessions
+                .values()
+                .filter(|session| session.open && session.opening.observing)
+                .count(),
+            over_quota: self
+                .state
+                .sessions
+                .iter()
+                .filter(|(handle, session)| session.open && self.is_over_quota(**handle))
+                .count(),
+            unshipped: self.unshipped(),
+            config_ok: self.is_config_good,
+            commits: metrics.committed,
+            blocked: metrics.blocked,
+            unrecorded: metrics.unrecorded,
             mode: self.kernel.mode,
             pid: std::process::id(),
             node: self.node.clone(),
@@ -70,6 +91,15 @@ impl Engine {
             cgroup: session.opening.cgroup.path.clone(),
             mode: session.opening.mode,
             open: session.open,
+            observing: session.opening.observing,
+            environment: environment::variables(
+                &session.opening.secrets,
+                session
+                    .inspected
+                    .values()
+                    .any(|origin| origin.is_tls)
+                    .then_some(&session.opening.trust.directory),
+            ),
             mandate: session.policy.as_ref().and_then(|policy| policy.mandate.id()),
             home: session.opening.protected.homes.first().cloned(),
             predicates: session.opening.predicates.clone(),

@@ -1,12 +1,8 @@
 //! Attaching the cgroup programs to a cgroup.
 
 use std::{
-    ffi::CString,
     fs::{self, File},
-    os::{
-        fd::{AsRawFd as _, FromRawFd as _, OwnedFd},
-        unix::{ffi::OsStrExt as _, fs::MetadataExt as _},
-    },
+    os::unix::fs::MetadataExt as _,
     path::Path,
 };
 
@@ -17,6 +13,7 @@ use aya::programs::{
 };
 
 use super::{Kernel, load};
+use crate::sys::bpf;
 
 impl Kernel {
     /// From now on, a socket made in `cgroup` or below it works only within a session.
@@ -29,14 +26,17 @@ impl Kernel {
         let attach_all = |links: &Path| {
             macro_rules! attach {
                 ($($kind:ident $name:literal $hook:expr,)*) => {$(
-                    let mut program = $kind::from_pin(self.pins.join("programs").join($name), $hook)?;
+                    let mut program = $kind::from_pin(load::programs(&self.pins, load::build()).join($name), $hook)?;
                     // Links stack with other programs on the cgroup whatever the mode.
                     let link = program.attach(&directory, CgroupAttachMode::Single)?;
                     FdLink::try_from(program.take_link(link)?)?.pin(links.join($name))?;
                 )*};
             }
             for (name, hook) in [("egress", Skb::Egress), ("ingress", Skb::Ingress)] {
-                let mut program = CgroupSkb::from_pin(self.pins.join("programs").join(name), hook)?;
+                let mut program = CgroupSkb::from_pin(
+                    load::programs(&self.pins, load::build()).join(name),
+                    hook,
+                )?;
                 let link = program.attach(&directory, hook, CgroupAttachMode::Single)?;
                 FdLink::try_from(program.take_link(link)?)?.pin(links.join(name))?;
             }
@@ -69,27 +69,10 @@ impl Kernel {
         for entry in fs::read_dir(self.pins.join("cgroups")).into_iter().flatten().flatten() {
             let id = entry.file_name().to_str().and_then(|name| name.parse().ok());
             if id.is_some_and(|id| Some(id) != own && !in_use(id)) {
-                lingering |= !(is_defunct(&entry.path().join("egress"))
+                lingering |= !(bpf::is_defunct(&entry.path().join("egress"))
                     && load::remove(&entry.path()).is_ok());
             }
         }
         lingering
     }
-}
-
-/// aya does not say which cgroup a link is on.
-fn is_defunct(link: &Path) -> bool {
-    const BPF_OBJ_GET: u32 = 7;
-    let Ok(path) = CString::new(link.as_os_str().as_bytes()) else { return false };
-    let attributes = [path.as_ptr() as u64, 0];
-    // SAFETY: the kernel reads the attributes and the path, and returns a new descriptor or -1.
-    let link = match unsafe {
-        libc::syscall(libc::SYS_bpf, BPF_OBJ_GET, &attributes, size_of_val(&attributes))
-    } {
-        ..0 => return false,
-        // SAFETY: nothing else owns the new descriptor.
-        fd => unsafe { OwnedFd::from_raw_fd(fd as i32) },
-    };
-    let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", link.as_raw_fd()));
-    info.is_ok_and(|info| info.lines().any(|line| line == "cgroup_id:\t0"))
 }

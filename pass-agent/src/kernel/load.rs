@@ -1,11 +1,13 @@
 //! Loading the programs and pinning them.
 //!
-//! Pins: `maps/NAME`, `programs/NAME` for the cgroup programs, `cgroups/ID/NAME` for their links,
-//! and `lsm/NAME` for the LSM links. A directory of links gets its name only once it is complete.
+//! Pins: `maps/NAME`, `programs-BUILD/NAME` for the cgroup programs, `cgroups/ID/NAME` for their
+//! links, and `lsm-BUILD/NAME` for the LSM links. A directory gets its name only once it is complete.
 
 use std::{
+    collections::BTreeSet,
     fs, io,
     path::{Path, PathBuf},
+    sync::LazyLock,
 };
 
 use anyhow::{Context as _, Result, ensure};
@@ -37,49 +39,97 @@ struct Object {
     absent_hooks: Vec<&'static str>,
 }
 
-/// Makes sure that the programs for `mode` are loaded, and returns the directory of their pins.
+pub const UPGRADE_ADVICE: &str = "the upgrade has failed, and the earlier programs keep enforcing. Start the earlier version again, or end all sessions and run `pass-agent unload`";
+
+/// Names the embedded programs.
+pub fn build() -> u64 {
+    static BUILD: LazyLock<u64> = LazyLock::new(|| Digest::of(OBJECT).short());
+    *BUILD
+}
+
+/// The builds that have anything pinned.
+pub fn builds(pins: &Path) -> BTreeSet<u64> {
+    let names = fs::read_dir(pins)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .flat_map(|entry| entry.file_name().into_string());
+    names.filter_map(|name| u64::from_str_radix(name.split_once('-')?.1, 16).ok()).collect()
+}
+
+pub fn programs(pins: &Path, build: u64) -> PathBuf {
+    pins.join(format!("programs-{build:x}"))
+}
+
+fn lsm_links(pins: &Path, build: u64) -> PathBuf {
+    pins.join(format!("lsm-{build:x}"))
+}
+
+pub fn remove_build(pins: &Path, build: u64) -> Result<()> {
+    remove(&lsm_links(pins, build)).and_then(|()| remove(&programs(pins, build)))
+}
+
+/// Makes sure that this build's programs for `mode` are loaded, and returns the directory of the
+/// pins. If another build's are there, those stay in charge.
 pub fn load(paths: &Paths, config: &Config, mode: Mode) -> Result<PathBuf> {
     mounts::ensure_bpf(&paths.bpf)
         .with_context(|| format!("cannot mount a BPF file system at {}", paths.bpf.display()))?;
     let pins = paths.pins();
-    let build = Digest::of(OBJECT).short();
     let stand_ins = (u64::from(config.stand_in_v4.network().to_bits()), config.stand_in_count());
-
     let pinned = Shared::<Control>::open(&pins, "CONTROL")
         .ok()
-        .filter(|control| control[0].instance.get() != 0);
-    let same_build = pinned.as_ref().is_some_and(|control| control[0].build.get() == build);
-    let same_range = pinned.is_some_and(|control| {
+        .filter(|control| control[0].instance.get() != 0 && control[0].layout.get() == LAYOUT);
+    let same_range = pinned.as_ref().map(|control| {
         (control[0].stand_in_base.get(), control[0].stand_in_count.get()) == stand_ins
     });
+
     let mut object = None;
-    if !(same_build && same_range) {
+    if same_range != Some(true) {
         // Every version keeps its sessions in this map, under the same key.
         let in_use = super::Table::<u64, Handle>::open(&pins, "CGROUPS")
             .is_ok_and(|cgroups| !cgroups.keys().is_empty());
         ensure!(
             !in_use,
-            "sessions are still confined {}, and stay so. End their processes and run `pass-agent unload`, then start again",
-            if same_build {
+            "sessions are still confined {}, and stay so. Start the daemon as it was, or end their processes and run `pass-agent unload`",
+            if same_range.is_some() {
                 "under another stand_in_v4"
             } else {
-                "by the programs of another version"
+                "by programs whose maps this version does not know"
             }
         );
         remove(&pins)?;
-        load_cgroup_programs(&mut object.insert(open_object(&pins)?).programs, &pins)?;
+        object = Some(open_object(&pins)?);
         let control = &Shared::<Control>::open(&pins, "CONTROL")?[0];
-        control.build.set(build);
+        control.build.set(build());
+        control.layout.set(LAYOUT);
         control.seed.set(u64::from_ne_bytes(sys::random()) | 1 << 63);
         control.stand_in_base.set(stand_ins.0);
         control.stand_in_count.set(stand_ins.1);
         control.instance.set(u64::from_ne_bytes(sys::random()) | 1);
     }
-    if mode == Mode::Full && !pins.join("lsm").exists() {
-        let mut object = object.map_or_else(|| open_object(&pins), Ok)?;
-        publish_links(&pins.join("lsm"), |links| attach_lsm(&mut object, links))
-            .context(requirements::LSM_ADVICE)?;
-    }
+
+    let others: Vec<_> = builds(&pins).into_iter().filter(|other| *other != build()).collect();
+    // Sessions that were opened in full mode stay in it, whatever this daemon's mode is.
+    let needs_lsm =
+        mode == Mode::Full || others.iter().any(|other| lsm_links(&pins, *other).exists());
+    let (programs, links) = (programs(&pins, build()), lsm_links(&pins, build()));
+    let load_missing = || {
+        if !programs.exists() || needs_lsm && !links.exists() {
+            let mut object = object.map_or_else(|| open_object(&pins), Ok)?;
+            if !programs.exists() {
+                publish_links(&programs, |staged| {
+                    load_cgroup_programs(&mut object.programs, staged)
+                })?;
+            }
+            if needs_lsm && !links.exists() {
+                publish_links(&links, |staged| attach_lsm(&mut object, staged))
+                    .context(requirements::LSM_ADVICE)?;
+            }
+        }
+        anyhow::Ok(())
+    };
+    load_missing()
+        .map_err(|error| if others.is_empty() { error } else { error.context(UPGRADE_ADVICE) })?;
     Ok(pins)
 }
 
@@ -130,12 +180,15 @@ fn open_object(pins: &Path) -> Result<Object> {
     // The daemon never opens the task storage, which aya has no type for.
     loader.allow_unsupported_maps();
     loader.btf(None).verifier_log_level(VerifierLogLevel::DEBUG | VerifierLogLevel::STATS);
-    loader.override_global("OFFSETS", &offsets.0, true);
+    let build = build();
+    loader.override_global("OFFSETS", &offsets.0, true).override_global("BUILD", &build, true);
     for name in &pinned {
         loader.map_pin_path(name, directory.join(name));
     }
     let object = loader.load(OBJECT).context("cannot create the kernel's maps")?;
-    for (name, map) in object.maps().filter(|(name, _)| pinned.is_empty() && !name.starts_with('.'))
+    for (name, map) in object
+        .maps()
+        .filter(|(name, _)| !pinned.iter().any(|old| old == name) && !name.starts_with('.'))
     {
         map.pin(directory.join(name))?;
     }
@@ -145,8 +198,7 @@ fn open_object(pins: &Path) -> Result<Object> {
     })
 }
 
-fn load_cgroup_programs(object: &mut Ebpf, pins: &Path) -> Result<()> {
-    fs::create_dir_all(pins.join("programs"))?;
+fn load_cgroup_programs(object: &mut Ebpf, directory: &Path) -> Result<()> {
     for (name, program) in object.programs_mut() {
         match program {
             Program::CgroupSock(program) => program.load(),
@@ -155,7 +207,7 @@ fn load_cgroup_programs(object: &mut Ebpf, pins: &Path) -> Result<()> {
             _ => continue,
         }
         .map_err(|error| refused(name, &error))?;
-        program.pin(pins.join("programs").join(name))?;
+        program.pin(directory.join(name))?;
     }
     Ok(())
 }

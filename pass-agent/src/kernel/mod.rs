@@ -9,7 +9,9 @@ pub mod requirements;
 mod ring;
 mod self_test;
 mod shared;
+mod streams;
 mod table;
+mod upgrade;
 
 use std::{
     collections::BTreeSet,
@@ -24,7 +26,9 @@ pub use self::{
     load::unload,
     marks::Marks,
     ring::RingReader,
+    streams::lend_streams,
     table::{Table, Tags},
+    upgrade::FROZEN,
 };
 use self::{marks::MarkTable, shared::Shared};
 use crate::{
@@ -70,7 +74,7 @@ impl Kernel {
         };
         kernel.control().receipt_room.set(config.receipt_room.0);
         kernel.ensure_own_cgroup()?;
-        self_test::run(&mut kernel)?;
+        kernel.take_over(self_test::run)?;
         Ok(kernel)
     }
 
@@ -128,7 +132,9 @@ impl Kernel {
 
     /// The programs' diagnostics, to be flushed when it is readable.
     pub fn diagnostics(&self) -> Result<aya_log::EbpfLogger<&'static dyn tracing::log::Log>> {
-        let program = aya::programs::ProgramInfo::from_pin(self.pins.join("programs/sock_create"))?;
+        let program = aya::programs::ProgramInfo::from_pin(
+            load::programs(&self.pins, load::build()).join("sock_create"),
+        )?;
         Ok(aya_log::EbpfLogger::init_from_id(program.id())?)
     }
 }

@@ -1,6 +1,8 @@
 //! The receipt log on disk: a directory of segments, and the signed head beside them.
 
 mod reader;
+mod retention;
+mod shipping;
 mod writer;
 
 use std::{
@@ -13,12 +15,17 @@ use pass_common::chain::Head;
 
 pub use self::{
     reader::{for_each_line, read_lines},
+    retention::{Bounds, overdue, remove},
+    shipping::{Shipment, shipped},
     writer::Log,
 };
 
 const HEAD: &str = "head.json";
 const OPEN: &str = "jsonl";
 const CLOSED: &str = "jsonl.gz";
+
+/// Held while they are compressed or removed.
+static CLOSED_SEGMENTS: std::sync::Mutex<()> = std::sync::Mutex::new(());
 
 /// The latest position that the node has signed, if the log has one beside it.
 pub fn saved_head(directory: &Path) -> Result<Option<Head>> {
@@ -44,6 +51,16 @@ fn segments(directory: &Path) -> io::Result<Vec<u64>> {
     starts.sort_unstable();
     starts.dedup();
     Ok(starts)
+}
+
+/// Also one that is being compressed just now.
+fn open_segment(directory: &Path, start: u64) -> io::Result<Box<dyn io::Read + Send>> {
+    match fs::File::open(segment_path(directory, start, OPEN)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Box::new(
+            flate2::read::GzDecoder::new(fs::File::open(segment_path(directory, start, CLOSED))?),
+        )),
+        file => Ok(Box::new(file?)),
+    }
 }
 
 fn segment_path(directory: &Path, start: u64, extension: &str) -> PathBuf {

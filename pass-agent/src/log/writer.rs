@@ -39,6 +39,8 @@ pub struct Log {
     buffer: Vec<u8>,
     last_checkpoint: Tip,
     head_is_saved: bool,
+    /// Whether the next flush must reach the disk. Each append sets it.
+    pub is_urgent: bool,
 }
 
 struct Segment {
@@ -84,6 +86,7 @@ impl Log {
             buffer,
             last_checkpoint,
             head_is_saved: true,
+            is_urgent: false,
         };
         Ok((log, state))
     }
@@ -118,6 +121,7 @@ impl Log {
 
     pub fn append(&mut self, time: Timestamp, record: &Record) {
         self.tip.append(&mut self.buffer, time, record.kind(), record);
+        self.is_urgent = true;
     }
 
     pub fn is_signed(&self) -> bool {
@@ -127,16 +131,18 @@ impl Log {
     pub fn checkpoint(&mut self, time: Timestamp, closed: bool) {
         if closed || !self.is_signed() {
             self.tip.append_checkpoint(&mut self.buffer, time, &self.key, closed);
-            (self.last_checkpoint, self.head_is_saved) = (self.tip, false);
+            (self.last_checkpoint, self.head_is_saved, self.is_urgent) = (self.tip, false, true);
         }
     }
 
-    /// Returns once everything appended is on disk.
+    /// Returns once everything appended is written and, if any of it is urgent, on disk.
     pub fn flush(&mut self) -> Result<()> {
         if !self.buffer.is_empty() {
             let Segment { file, len, .. } = &mut self.segment;
             file.write_all_at(&self.buffer, *len)
-                .and_then(|()| file.sync_data())
+                .and_then(|()| {
+                    if std::mem::take(&mut self.is_urgent) { file.sync_data() } else { Ok(()) }
+                })
                 .context("cannot write the log")?;
             *len += self.buffer.len() as u64;
             self.buffer.clear();
@@ -150,6 +156,14 @@ impl Log {
 
     pub fn is_due_for_rotation(&self) -> bool {
         self.segment.len >= self.segment.rotate_at
+    }
+
+    /// Whether the open segment is. Only a closed one can be removed.
+    pub fn is_older_than(&self, age: std::time::Duration, now: Timestamp) -> bool {
+        let opened = segments(&self.directory)
+            .ok()
+            .and_then(|starts| super::retention::before(&self.directory, *starts.last()?).ok());
+        opened.is_some_and(|opened| opened.until + age < now)
     }
 
     /// Starts a segment with a snapshot of `state`. If that fails, the old segment carries on.
@@ -176,10 +190,9 @@ impl Log {
 
     /// Compresses the closed segments that are not yet, in the background.
     pub fn compress_closed(&self) {
-        static ONE_AT_A_TIME: std::sync::Mutex<()> = std::sync::Mutex::new(());
         let directory = self.directory.clone();
         std::thread::spawn(move || {
-            let _turn = ONE_AT_A_TIME.lock();
+            let _turn = super::CLOSED_SEGMENTS.lock();
             let starts = segments(&directory).unwrap_or_default();
             for start in starts
                 .iter()

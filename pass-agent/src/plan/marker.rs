@@ -34,6 +34,11 @@ impl<'a> Marker<'a> {
         Self { kernel, marks: Marks::default(), pinned: HashMap::new(), mounts: OnceCell::new() }
     }
 
+    /// Forgets what paths lead to, for going on in another mount namespace.
+    pub fn elsewhere(self) -> Self {
+        Self { marks: self.marks, ..Self::new(self.kernel) }
+    }
+
     pub fn finish(self) -> Marks {
         self.marks
     }

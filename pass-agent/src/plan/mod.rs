@@ -16,28 +16,30 @@ use std::{
 };
 
 use anyhow::{Context as _, Result, bail, ensure};
-use ipnet::{IpNet, Ipv4Net};
+use ipnet::IpNet;
 use pass_common::{
     abi::*,
     action::{Action, Destination, Transport},
+    canonical::Digest,
     host::Host,
     path::{PathScope, Program},
-    record::Mode,
+    record::{Container, Mode},
 };
+use tokio::sync::watch;
 
 use self::marker::Marker;
-pub use self::session::{Footing, MandatePlan, Origin, PlannedGrant, Trees};
+pub use self::session::{Footing, MandatePlan, PlannedGrant, Source, Trees};
 use crate::{
-    config::Paths,
+    config::{Config, Paths},
     kernel::{Kernel, Marks},
+    sys::mounts,
 };
 
 #[derive(Clone)]
 pub struct Planner {
     pub kernel: Arc<Kernel>,
     pub paths: Paths,
-    pub stand_ins: Ipv4Net,
-    pub approved_adapters: Arc<[String]>,
+    pub config: watch::Receiver<Arc<Config>>,
 }
 
 pub struct Plan {
@@ -52,6 +54,7 @@ pub struct Subject {
     /// [`Handle::NONE`] for a session that is not open yet.
     pub session: Handle,
     pub mode: Mode,
+    pub container: Option<Container>,
     pub action: Action,
     pub is_base: bool,
 }
@@ -72,17 +75,29 @@ impl Insight {
 impl Planner {
     /// Whether planning this action takes long enough to hold up the engine.
     pub fn reads_files(action: &Action) -> bool {
-        !matches!(action, Action::Net(_) | Action::Listen(_) | Action::Devices | Action::Tool(_))
+        !(action.is_metered() || matches!(action, Action::Devices | Action::Tool(_)))
     }
 
     /// Fails if this node cannot enforce the action.
-    pub fn plan(&self, Subject { session, mode, action, is_base }: &Subject) -> Result<Plan> {
+    pub fn plan(&self, subject: &Subject) -> Result<Plan> {
+        within(subject.container.as_ref().filter(|_| Self::reads_files(&subject.action)), || {
+            self.plan_here(subject)
+        })
+    }
+
+    /// Takes a look at the action's path, and changes nothing.
+    pub fn inspect(&self, footing: &Footing, action: &Action) -> Result<Insight> {
+        within(footing.container.as_ref(), || self.inspect_here(footing.session, action))
+    }
+
+    fn plan_here(&self, Subject { session, mode, action, is_base, .. }: &Subject) -> Result<Plan> {
         let flag = action.flag().0;
         ensure!(
             *mode == Mode::Full || action.is_metered(),
             "--network-only governs TCP and UDP alone; leave out --{flag}"
         );
-        let (mut marker, insight) = (Marker::new(&self.kernel), self.inspect(*session, action)?);
+        let (mut marker, insight) =
+            (Marker::new(&self.kernel), self.inspect_here(*session, action)?);
         if insight.has_symlink
             && !is_base
             && let Action::Read(path) | Action::Write(path) = action
@@ -96,7 +111,20 @@ impl Planner {
         }
         let object = |kind, key| Scope::object(Handle::NONE, kind, key, 0);
         let scope = match action {
-            Action::Net(destination) => self.network_scope(destination)?,
+            Action::Net(destination) if action.inspected().is_none() => {
+                let is_udp = destination.transport == Transport::Udp;
+                self.network_scope(
+                    if is_udp { ScopeKind::Udp } else { ScopeKind::Tcp },
+                    destination,
+                )?
+            }
+            Action::Net(_) | Action::Http(_) | Action::Dns(_) | Action::Adapter(_) => {
+                daemon_scope(action)
+            }
+            Action::Inspect(origin) => {
+                self.network_scope(ScopeKind::Inspected, &origin.destination())?
+            }
+            Action::Observe => Scope::observed(Handle::NONE),
             Action::Listen(port) => Scope::listen(Handle::NONE, port.0.unwrap_or(0)),
             Action::Unix(socket) => object(ScopeKind::Unix, self.unix_key(socket.as_str())?),
             Action::Devices => object(ScopeKind::Devices, 0),
@@ -129,8 +157,7 @@ impl Planner {
         Ok(Plan { scope, marks: marker.finish(), insight })
     }
 
-    /// Takes a look at the action's path, and changes nothing.
-    pub fn inspect(&self, session: Handle, action: &Action) -> Result<Insight> {
+    fn inspect_here(&self, session: Handle, action: &Action) -> Result<Insight> {
         let (spelled, prefix) = match (action, action.path()) {
             (_, Some(scope)) => scope
                 .prefix()
@@ -160,13 +187,16 @@ impl Planner {
         })
     }
 
-    fn network_scope(&self, Destination { transport, host, port }: &Destination) -> Result<Scope> {
-        let kind = if *transport == Transport::Udp { ScopeKind::Udp } else { ScopeKind::Tcp };
+    fn network_scope(
+        &self,
+        kind: ScopeKind,
+        Destination { host, port, .. }: &Destination,
+    ) -> Result<Scope> {
         match host {
             Host::Pattern(pattern) => Ok(Scope::pattern(Handle::NONE, kind, pattern.id(), *port)),
             Host::Block(block) => {
                 ensure!(
-                    !IpNet::V4(self.stand_ins).contains(block),
+                    !IpNet::V4(self.config.borrow().stand_in_v4).contains(block),
                     "{host} only stands in for a name; grant the name, or change stand_in_v4"
                 );
                 let prefix = 128 - (block.max_prefix_len() - block.prefix_len());
@@ -210,6 +240,29 @@ impl Planner {
         ensure!(!is_ours, "{path} is the daemon's own, and out of every session's reach");
         Ok(real)
     }
+}
+
+/// A container's paths are its own.
+fn within<T: Send>(
+    container: Option<&Container>,
+    work: impl FnOnce() -> Result<T> + Send,
+) -> Result<T> {
+    match container {
+        Some(container) => {
+            mounts::visit(container.pid, work).context("cannot look at the container's files")?
+        }
+        None => work(),
+    }
+}
+
+/// Where the grant of an action that the daemon performs is filed. Patterns share one key.
+pub fn daemon_scope(action: &Action) -> Scope {
+    let key = match action {
+        Action::Http(scope) => scope.request.path.id(),
+        Action::Dns(query) => Digest::of(query.to_string()).short(),
+        _ => 0,
+    };
+    Scope::object(Handle::NONE, ScopeKind::Daemon, key, 0)
 }
 
 /// A path that exists, with no symlink in it.

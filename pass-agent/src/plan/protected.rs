@@ -39,13 +39,16 @@ pub fn of_daemon(paths: &Paths) -> [PathBuf; 4] {
     [paths.state.clone(), paths.run.clone(), paths.pins(), paths.config.with_file_name("")]
 }
 
-pub fn protect_defaults(marker: &mut Marker, paths: &Paths, request: &Protected) {
+pub fn protect_daemon(marker: &mut Marker, paths: &Paths) {
     for own in of_daemon(paths) {
         marker.protect(&own, Mark::NO_READ | Mark::FOR_GOOD);
     }
     if let Ok(binary) = std::env::current_exe() {
         marker.protect(&binary, Mark::NO_WRITE);
     }
+}
+
+pub fn protect_defaults(marker: &mut Marker, request: &Protected) {
     protect_each(marker, Path::new("/etc"), SECRET_ON_NODE, RUN_ON_NODE);
     for home in homes(request) {
         protect_each(marker, &home, SECRET_IN_HOME, RUN_FROM_HOME);

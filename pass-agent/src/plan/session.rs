@@ -10,14 +10,15 @@ use anyhow::{Result, anyhow, ensure};
 use pass_common::{
     abi::{Handle, Mark},
     action::Action,
+    http::{Origin, Secret},
     mandate::{Effect, Mandate, Policy, Rule},
     path::Program,
     reason::Reason,
-    record::{Mode, Protected},
+    record::{Container, Mode, Protected},
     spelling::{List, Period, Size},
 };
 
-use super::{Plan, Planner, Subject, marker::Marker, protected};
+use super::{Plan, Planner, Subject, marker::Marker, protected, within};
 use crate::{
     kernel::Marks,
     protocol::{GrantRequest, OpenSession},
@@ -28,7 +29,9 @@ pub struct Footing {
     /// [`Handle::NONE`] for one that is not open yet.
     pub session: Handle,
     pub mode: Mode,
+    pub container: Option<Container>,
     pub protected: Protected,
+    pub secrets: Vec<Secret>,
 }
 
 /// A session's granted paths, and what says which are protected.
@@ -41,17 +44,19 @@ pub struct Trees {
 pub struct MandatePlan {
     pub policy: Arc<Policy>,
     pub protections: Marks,
+    /// The origins that go to the gateway before any of its grants exists.
+    pub inspected: Vec<Origin>,
     pub grants: Vec<PlannedGrant>,
 }
 
 pub struct PlannedGrant {
     pub request: GrantRequest,
-    pub origin: Origin,
+    pub source: Source,
     pub plan: Plan,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Origin {
+pub enum Source {
     Base,
     Rule,
     /// A flag beside a mandate. It counts as one approval.
@@ -59,9 +64,10 @@ pub enum Origin {
 }
 
 impl Planner {
-    pub fn compile(&self, mut mandate: Mandate) -> Result<Arc<Policy>> {
-        mandate.name_adapters(&self.approved_adapters);
-        Policy::try_from(mandate)
+    pub fn compile(&self, mandate: Mandate) -> Result<Arc<Policy>> {
+        self.config
+            .borrow()
+            .compile(mandate)
             .map(Arc::new)
             .map_err(|why| anyhow!("the mandate cannot be enforced: {why}"))
     }
@@ -88,24 +94,34 @@ impl Planner {
             review_the_rest: Some(true),
             ..Mandate::default()
         };
-        let footing = Footing { session: Handle::NONE, mode: *mode, protected: protected.clone() };
+        let footing = Footing {
+            session: Handle::NONE,
+            mode: *mode,
+            container: request.container.clone(),
+            protected: protected.clone(),
+            secrets: request.all_secrets(),
+        };
         let mut plan =
             self.plan_mandate(&footing, self.compile(mandate.clone().unwrap_or_else(from_flags))?)?;
 
+        let flags = grants.iter().map(|request| request.grant.clone());
+        plan.inspected =
+            self.config.borrow().inspected_under(&plan.policy, &footing.secrets, flags);
         let mut base = request.base.clone();
+        base.extend(request.observing.then_some(Action::Observe));
         if *mode == Mode::Full {
             let names_programs = plan.policy.allows_programs()
                 || grants.iter().any(|request| matches!(request.grant, Action::Exec(_)));
             base.push(Action::Devices);
             base.extend((!names_programs).then(|| Action::Exec(Program::any())));
         }
-        let base = base.into_iter().map(|grant| (GrantRequest::new(grant), Origin::Base));
+        let base = base.into_iter().map(|grant| (GrantRequest::new(grant), Source::Base));
         let flags = grants
             .iter()
             .filter(|_| mandate.is_some())
-            .map(|request| (request.clone(), Origin::Operator));
-        for (request, origin) in base.chain(flags) {
-            plan.grants.push(self.plan_grant(&footing, request, origin)?);
+            .map(|request| (request.clone(), Source::Operator));
+        for (request, source) in base.chain(flags) {
+            plan.grants.push(self.plan_grant(&footing, request, source)?);
         }
         Ok(plan)
     }
@@ -113,10 +129,11 @@ impl Planner {
     pub fn plan_mandate(&self, footing: &Footing, policy: Arc<Policy>) -> Result<MandatePlan> {
         let grants = policy
             .standing()
-            .map(|(_, grant)| self.plan_grant(footing, GrantRequest::new(grant), Origin::Rule));
+            .map(|(_, grant)| self.plan_grant(footing, GrantRequest::new(grant), Source::Rule));
         Ok(MandatePlan {
             grants: grants.collect::<Result<_>>()?,
             protections: self.protections(footing, &policy)?,
+            inspected: self.config.borrow().inspected_under(&policy, &footing.secrets, []),
             policy,
         })
     }
@@ -163,30 +180,28 @@ impl Planner {
         &self,
         footing: &Footing,
         request: GrantRequest,
-        origin: Origin,
+        source: Source,
     ) -> Result<PlannedGrant> {
         let subject = Subject {
             session: footing.session,
             mode: footing.mode,
+            container: footing.container.clone(),
             action: request.grant.clone(),
-            is_base: origin == Origin::Base,
+            is_base: source == Source::Base,
         };
         let plan = self
             .plan(&subject)
             .map_err(|error| Reason::InvalidExecutionContext.because(format_args!("{error:#}")))?;
-        Ok(PlannedGrant { request, origin, plan })
+        Ok(PlannedGrant { request, source, plan })
     }
 
     fn protections(
         &self,
-        Footing { mode, protected, .. }: &Footing,
+        Footing { mode, container, protected, .. }: &Footing,
         policy: &Policy,
     ) -> Result<Marks> {
-        let (mut marker, scopes) = (Marker::new(&self.kernel), protected_scopes(protected, policy));
-        if *mode == Mode::Full {
-            protected::protect_defaults(&mut marker, &self.paths, protected);
-        }
-        for (path, flags) in scopes {
+        let scopes = protected_scopes(protected, policy);
+        for (path, _) in &scopes {
             let shown = path.display();
             ensure!(
                 *mode == Mode::Full,
@@ -196,9 +211,25 @@ impl Planner {
                 !path.as_os_str().as_encoded_bytes().ends_with(b"*"),
                 "{shown} is a prefix; only a file or a directory can be protected"
             );
-            marker.protect(&path, flags);
         }
-        Ok(marker.finish())
+        if *mode != Mode::Full {
+            return Ok(Marks::default());
+        }
+        let mut marker = Marker::new(&self.kernel);
+        protected::protect_daemon(&mut marker, &self.paths);
+        if container.is_some() {
+            // The host's own may be mounted into it.
+            protected::protect_defaults(
+                &mut marker,
+                &Protected { any_user: true, ..Protected::default() },
+            );
+            marker = marker.elsewhere();
+        }
+        within(container.as_ref(), || {
+            protected::protect_defaults(&mut marker, protected);
+            scopes.into_iter().for_each(|(path, flags)| marker.protect(&path, flags));
+            Ok(marker.finish())
+        })
     }
 }
 

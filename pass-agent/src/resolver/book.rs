@@ -4,7 +4,7 @@
 
 use std::{
     cell::RefCell,
-    collections::{BTreeSet, HashMap, VecDeque},
+    collections::{BTreeSet, HashMap, HashSet, VecDeque},
     net::IpAddr,
     rc::{Rc, Weak},
     sync::Arc,
@@ -13,7 +13,7 @@ use std::{
 
 use anyhow::Result;
 use bytemuck::Zeroable as _;
-use pass_common::{abi::*, host::Pattern};
+use pass_common::{abi::*, dns::DnsQuery, host::Pattern};
 use tokio::sync::Mutex;
 
 use super::{Answer, hosts::Hosts, reach};
@@ -51,6 +51,12 @@ pub struct Book {
     kernel: Arc<Kernel>,
     tables: Rc<RefCell<Tables>>,
     grants: HashMap<Pattern, BTreeSet<Handle>>,
+    /// The kernel must find these on a name's route. They lead to no lookup.
+    inspected: HashSet<Pattern>,
+    /// The exact queries that have grants.
+    pub queries: BTreeSet<(DnsQuery, Handle)>,
+    /// In a session that only observes, the grant that covers every name.
+    pub observer: Option<Handle>,
     indexes: HashMap<Rc<str>, u32>,
     /// By index less one.
     entries: Vec<Entry>,
@@ -140,6 +146,9 @@ impl Book {
             kernel,
             tables: tables.clone(),
             grants: HashMap::new(),
+            inspected: HashSet::new(),
+            queries: BTreeSet::new(),
+            observer: None,
             indexes: HashMap::new(),
             entries: Vec::new(),
             in_use: VecDeque::new(),
@@ -157,6 +166,7 @@ impl Book {
     pub fn forget_some(&mut self) -> bool {
         let (session, mut tables) = (self.session, self.tables.borrow_mut());
         self.grants.clear();
+        self.observer = None;
         self.hosts_routes
             .drain(..)
             .for_each(|address| tables.routes.remove(RouteKey { session, address }));
@@ -192,21 +202,57 @@ impl Book {
 
     /// The narrowest pattern that covers `name` and has a grant with a use left.
     pub fn covering(&self, name: &str) -> Option<(Pattern, Handle)> {
-        Pattern::covering(name).find_map(|pattern| {
-            let grant = *self
-                .grants
-                .get(&pattern)?
-                .iter()
-                .rfind(|grant| self.kernel.can_spend(self.session, **grant))?;
-            Some((pattern, grant))
-        })
+        Pattern::covering(name)
+            .find_map(|pattern| {
+                let grant = *self
+                    .grants
+                    .get(&pattern)?
+                    .iter()
+                    .rfind(|grant| self.kernel.can_spend(self.session, **grant))?;
+                Some((pattern, grant))
+            })
+            .or_else(|| {
+                Pattern::covering(name)
+                    .next()
+                    .zip(self.observer.filter(|grant| self.kernel.can_spend(self.session, *grant)))
+            })
     }
 
-    /// Returns the names under the pattern that the session has looked up, oldest first.
-    pub fn add_grant(&mut self, pattern: &Pattern, grant: Handle, hosts: &Hosts) -> Vec<u32> {
-        let grants = self.grants.entry(pattern.clone()).or_default();
-        grants.insert(grant);
-        let is_new = grants.len() == 1;
+    pub fn is_inspected(&self, name: &str) -> bool {
+        !self.inspected.is_empty()
+            && Pattern::covering(name).any(|pattern| self.inspected.contains(&pattern))
+    }
+
+    /// The query, if it has a grant of its own. An address is not asked for where a stand-in serves.
+    pub fn exact_query(
+        &self,
+        record_type: impl ToString,
+        name: &str,
+        is_for_address: bool,
+    ) -> Option<DnsQuery> {
+        let query = (!self.queries.is_empty())
+            .then(|| DnsQuery { record_type: record_type.to_string(), name: name.into() })?;
+        let (first, _) = self.queries.range((query.clone(), Handle::NONE)..).next()?;
+        (*first == query
+            && !(is_for_address && (self.covering(name).is_some() || self.is_inspected(name))))
+        .then_some(query)
+    }
+
+    /// Returns the names under the pattern that the session has looked up, oldest first. Without a
+    /// grant, the pattern is an inspected one.
+    pub fn add_grant(
+        &mut self,
+        pattern: &Pattern,
+        grant: Option<Handle>,
+        hosts: &Hosts,
+    ) -> Vec<u32> {
+        let is_new = match grant {
+            Some(grant) => {
+                let grants = self.grants.entry(pattern.clone()).or_default();
+                grants.insert(grant) && grants.len() == 1
+            }
+            None => self.inspected.insert(pattern.clone()),
+        };
         let covered: Vec<u32> = if !pattern.is_wildcard() {
             self.indexes.get(pattern.as_str()).copied().into_iter().collect()
         } else {
@@ -242,9 +288,20 @@ impl Book {
     /// libc answers from the hosts file without asking us, so its addresses stand for their names.
     pub fn route_hosts(&mut self, hosts: &Hosts) {
         let mut candidates = HashMap::<IpAddr, Vec<(u64, u32)>>::new();
-        let mut patterns: Vec<_> = self.grants.keys().cloned().collect();
+        let mut patterns: Vec<_> = self
+            .grants
+            .keys()
+            .filter(|pattern| !self.inspected.contains(pattern))
+            .chain(&self.inspected)
+            .cloned()
+            .collect();
+        // A route has room for only so many, and to drop an inspected one would be to allow more.
         patterns.sort_by_key(|pattern| {
-            (pattern.is_wildcard(), std::cmp::Reverse(pattern.as_str().len()))
+            (
+                !self.inspected.contains(pattern),
+                pattern.is_wildcard(),
+                std::cmp::Reverse(pattern.as_str().len()),
+            )
         });
         for pattern in &patterns {
             for (name, address) in hosts
@@ -361,7 +418,7 @@ impl Book {
     }
 
     /// Tells the kernel which passes cover a name and, if they are given, its new addresses.
-    fn route(&self, index: u32, addresses: Option<&[IpAddr]>) {
+    pub fn route(&self, index: u32, addresses: Option<&[IpAddr]>) {
         let mut tables = self.tables.borrow_mut();
         let key = tables.stand_in(self.session, index);
         let mut route = tables.routes.get(key).unwrap_or(Route::zeroed());
@@ -386,7 +443,8 @@ impl Book {
             .all(|address| reach::is_public((*address).into()));
         let patterns =
             Pattern::covering(&self.entries[index as usize - 1].name).filter(|pattern| {
-                self.grants.contains_key(pattern) && (all_public || !pattern.is_any())
+                (self.grants.contains_key(pattern) || self.inspected.contains(pattern))
+                    && (all_public || !pattern.is_any())
             });
         tables.write(key, with_candidates(route, patterns.map(|pattern| (pattern.id(), index))));
     }

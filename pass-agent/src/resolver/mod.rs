@@ -1,4 +1,4 @@
-//! Every DNS query of a session ends here, and none is forwarded.
+//! Every DNS query of a session ends here, and no packet of its own is forwarded.
 //!
 //! Each name gets a stand-in address, pass or no pass. Only once a live pass covers a name does the
 //! daemon look it up itself, and tell the kernel where that stand-in leads.
@@ -13,6 +13,7 @@ mod upstream;
 use std::{
     cell::{Cell, RefCell},
     collections::HashMap,
+    net::IpAddr,
     rc::Rc,
     sync::Arc,
     time::{Duration, Instant},
@@ -21,7 +22,10 @@ use std::{
 use anyhow::Result;
 use pass_common::{
     abi::Handle,
-    host::Pattern,
+    action::{Action, Destination},
+    dns::DnsQuery,
+    host::Host,
+    http::Origin,
     reason::Reason,
     record::{Gate, Receipt},
 };
@@ -55,6 +59,8 @@ pub struct Resolver {
 enum Answer {
     /// The name's index, and whether it is reached over IPv6.
     StandIn(u32, bool),
+    /// The real ones, for a query that has a pass.
+    Records(Vec<hickory_proto::rr::Record>),
     Empty,
     NoSuchName,
     Failure,
@@ -101,11 +107,23 @@ impl Resolver {
         self: &Rc<Self>,
         session: Handle,
         grant: Handle,
-        pattern: &Pattern,
+        action: &Action,
     ) -> Vec<JoinHandle<()>> {
-        self.follow_hosts_file();
         let Some(book) = self.book(session) else { return Vec::new() };
-        let covered = book.borrow_mut().add_grant(pattern, grant, &self.hosts.borrow());
+        let mut covered = Vec::new();
+        match action {
+            Action::Net(Destination { host: Host::Pattern(pattern), .. }) => {
+                self.follow_hosts_file();
+                covered = book.borrow_mut().add_grant(pattern, Some(grant), &self.hosts.borrow());
+            }
+            Action::Inspect(Origin { host: Host::Pattern(pattern), .. }) => {
+                self.follow_hosts_file();
+                book.borrow_mut().add_grant(pattern, None, &self.hosts.borrow());
+            }
+            Action::Dns(query) => drop(book.borrow_mut().queries.insert((query.clone(), grant))),
+            Action::Observe => book.borrow_mut().observer = Some(grant),
+            _ => {}
+        }
         covered
             .into_iter()
             .rev()
@@ -114,9 +132,44 @@ impl Resolver {
             .collect()
     }
 
-    pub fn settled(&self, session: Handle, grant: Handle, pattern: &Pattern) {
-        if let Some(book) = self.book(session) {
-            book.borrow_mut().remove_grant(pattern, grant);
+    pub fn settled(&self, session: Handle, grant: Handle, action: &Action) {
+        let Some(book) = self.book(session) else { return };
+        match action {
+            Action::Net(Destination { host: Host::Pattern(pattern), .. }) => {
+                book.borrow_mut().remove_grant(pattern, grant)
+            }
+            Action::Dns(query) => drop(book.borrow_mut().queries.remove(&(query.clone(), grant))),
+            _ => {}
+        }
+    }
+
+    /// Where the gateway may dial a name that a pass has just paid for, and until when.
+    pub async fn addresses(&self, name: &str, public_only: bool) -> Option<(Vec<IpAddr>, Instant)> {
+        self.look_up(name, public_only).await.map(|(_, usable, until)| (usable, until))
+    }
+
+    /// All of a name's addresses, those in a pass's reach, and until when they hold.
+    async fn look_up(
+        &self,
+        name: &str,
+        public_only: bool,
+    ) -> Option<(Vec<IpAddr>, Vec<IpAddr>, Instant)> {
+        let listed = self.hosts.borrow().addresses(name);
+        let is_listed = !listed.is_empty();
+        let (all, until) = if is_listed {
+            (listed, Instant::now() + Duration::from_secs(1))
+        } else {
+            self.upstream.lookup(name).await?
+        };
+        let usable = reach::usable(&all, is_listed, public_only, self.config.stand_in_v4);
+        Some((all, usable, until))
+    }
+
+    async fn ask_exactly(&self, session: Handle, query: DnsQuery) -> Answer {
+        let action = Action::Dns(query.clone());
+        match self.jobs.call(move |engine| engine.gate_action(session, action)).await {
+            Ok(Ok(_)) => self.upstream.query(&query).await.unwrap_or(Answer::Failure),
+            _ => Answer::Failure,
         }
     }
 
@@ -169,7 +222,8 @@ impl Resolver {
         }
         let mut book = book.borrow_mut();
         let covered = book.covering(name).is_some();
-        if !covered && search.is_expansion(&mut book, name) {
+        let is_inspected = book.is_inspected(name);
+        if !covered && !is_inspected && search.is_expansion(&mut book, name) {
             return Ok(Answer::NoSuchName);
         }
         let Some(index) = book.intern(name) else {
@@ -180,6 +234,9 @@ impl Resolver {
             }
             return Ok(Answer::Failure);
         };
+        if is_inspected {
+            book.route(index, None);
+        }
         if covered && book.touch(index) { Err(index) } else { Ok(book.answer(index, covered)) }
     }
 
@@ -198,35 +255,24 @@ impl Resolver {
         else {
             return;
         };
-        let listed = self.hosts.borrow().addresses(&name);
-        let (addresses, fresh_until) = if listed.is_empty() {
-            // The agent chose these labels, and they are about to leave the node.
-            if pattern.is_wildcard() && !book.borrow().has_receipt(index) {
-                let receipt =
-                    Receipt::new(Gate::Resolver, "lookup", name.to_string(), Reason::Authorized);
-                if !self
-                    .jobs
-                    .call(move |engine| engine.record_for(session, grant, receipt))
-                    .await
-                    .unwrap_or(false)
-                {
-                    return;
-                }
+        // The agent chose these labels, and they are about to leave the node.
+        let is_listed = !self.hosts.borrow().addresses(&name).is_empty();
+        if !is_listed && pattern.is_wildcard() && !book.borrow().has_receipt(index) {
+            let receipt =
+                Receipt::new(Gate::Resolver, "lookup", name.to_string(), Reason::Authorized);
+            if !self
+                .jobs
+                .call(move |engine| engine.record_for(session, grant, receipt))
+                .await
+                .unwrap_or(false)
+            {
+                return;
             }
-            match self.upstream.lookup(&name).await {
-                Some(found) => found,
-                None => return book.borrow_mut().note_failure(index),
-            }
-        } else {
-            (listed.clone(), Instant::now() + Duration::from_secs(1))
+        }
+        let Some((addresses, usable, fresh_until)) = self.look_up(&name, pattern.is_any()).await
+        else {
+            return book.borrow_mut().note_failure(index);
         };
-
-        let usable = reach::usable(
-            &addresses,
-            !listed.is_empty(),
-            pattern.is_any(),
-            self.config.stand_in_v4,
-        );
         let known = match (usable.first(), addresses.first()) {
             (Some(address), _) => Known::Reachable { v6: address.is_ipv6() },
             (None, None) => Known::NoSuchName,

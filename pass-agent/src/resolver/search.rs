@@ -38,7 +38,7 @@ impl SearchList {
     pub fn is_expansion(&self, book: &mut Book, name: &str) -> bool {
         // This also sees through a list that we cannot read, such as one from the environment.
         let mut starts = name.match_indices('.').map(|(dot, _)| &name[..dot]);
-        if starts.any(|start| book.covering(start).is_some()) {
+        if starts.any(|start| book.covering(start).is_some() || book.is_inspected(start)) {
             return true;
         }
         // The client has been through its list, and now asks for the name as it is.

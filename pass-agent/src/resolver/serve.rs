@@ -18,7 +18,7 @@ use hickory_proto::{
     op::{Message, MessageType, OpCode, ResponseCode},
     rr::{DNSClass, RData, Record, RecordType},
 };
-use pass_common::{abi::*, host::is_host_name};
+use pass_common::{abi::*, dns::DnsQuery, host::is_host_name};
 use socket2::{Domain, SockFilter, Socket, Type};
 use tokio::{
     io::{AsyncReadExt as _, AsyncWriteExt as _},
@@ -50,9 +50,15 @@ struct Server {
     search: SearchList,
 }
 
+/// What an answer has to wait for.
+enum Wait {
+    Name(u32),
+    Exact(DnsQuery),
+}
+
 impl Resolver {
     /// Serves a session in one more namespace. `resolv_conf` is the file that clients there read.
-    /// Returns the listener that the session's connections to the API come to.
+    /// Returns the listener that the session's connections to the API and the gateway come to.
     pub fn listen(
         self: &Rc<Self>,
         session: Handle,
@@ -67,7 +73,8 @@ impl Resolver {
                 bind(v6, Type::DGRAM).ok(),
                 bind(v4, Type::STREAM)?,
                 bind(v6, Type::STREAM).ok(),
-                bind(v4, Type::STREAM)?,
+                // The gateway is at every loopback address, which says what port was dialled.
+                bind(Ipv4Addr::UNSPECIFIED.into(), Type::STREAM)?,
             ))
         })?;
         let (id, mut tables) = (netns::cookie(&udp_v4)?, self.tables.borrow_mut());
@@ -122,11 +129,11 @@ impl Server {
             let Some(query) = self.parse(&buffer[..len]) else { continue };
             match self.answer(&query) {
                 Ok(answer) => drop(socket.try_send_to(&self.reply(query, answer), client)),
-                Err(name) => {
+                Err(wait) => {
                     let (permit, server, socket) =
                         (permits.clone().acquire_owned().await, self.clone(), socket.clone());
                     spawn_local(async move {
-                        let answer = server.look_up(name).await;
+                        let answer = server.look_up(wait).await;
                         drop((socket.try_send_to(&server.reply(query, answer), client), permit));
                     });
                 }
@@ -157,7 +164,7 @@ impl Server {
                 let query = self.parse(&bytes)?;
                 let answer = match self.answer(&query) {
                     Ok(answer) => answer,
-                    Err(name) => self.look_up(name).await,
+                    Err(wait) => self.look_up(wait).await,
                 };
                 let reply = self.reply(query, answer);
                 stream
@@ -184,24 +191,37 @@ impl Server {
         query
     }
 
-    fn answer(&self, query: &Message) -> Result<Answer, u32> {
+    fn answer(&self, query: &Message) -> Result<Answer, Wait> {
         let question = &query.queries[0];
-        if question.query_class() != DNSClass::IN
-            || !matches!(question.query_type(), RecordType::A | RecordType::AAAA)
-        {
-            return Ok(Answer::Empty);
-        }
         // A dot inside a label comes out escaped, and so is no host name.
         let name = question.name().to_ascii().to_ascii_lowercase();
-        match name.strip_suffix('.').filter(|name| is_host_name(name)) {
-            Some(name) => self.resolver.answer(&self.book, &self.search, name),
-            None => Ok(Answer::NoSuchName),
+        let name = name.strip_suffix('.').filter(|name| is_host_name(name));
+        let is_for_address = matches!(question.query_type(), RecordType::A | RecordType::AAAA);
+        let exact = name.and_then(|name| {
+            self.book.borrow().exact_query(question.query_type(), name, is_for_address)
+        });
+        match (name, exact) {
+            _ if question.query_class() != DNSClass::IN => Ok(Answer::Empty),
+            (_, Some(exact)) => Err(Wait::Exact(exact)),
+            _ if !is_for_address => Ok(Answer::Empty),
+            (Some(name), _) => {
+                self.resolver.answer(&self.book, &self.search, name).map_err(Wait::Name)
+            }
+            (None, _) => Ok(Answer::NoSuchName),
         }
     }
 
-    async fn look_up(&self, name: u32) -> Answer {
-        self.resolver.refresh(&self.book, name).await;
-        self.book.borrow().answer(name, true)
+    async fn look_up(&self, wait: Wait) -> Answer {
+        match wait {
+            Wait::Name(name) => {
+                self.resolver.refresh(&self.book, name).await;
+                self.book.borrow().answer(name, true)
+            }
+            Wait::Exact(query) => {
+                let session = self.book.borrow().session;
+                self.resolver.ask_exactly(session, query).await
+            }
+        }
     }
 
     /// No reply has an SOA record, so no client caches a negative one.
@@ -224,6 +244,10 @@ impl Server {
         };
         reply.answers.extend(address.map(record));
         reply.metadata.response_code = match answer {
+            Answer::Records(records) => {
+                reply.answers = records;
+                ResponseCode::NoError
+            }
             Answer::StandIn(..) | Answer::Empty => ResponseCode::NoError,
             Answer::NoSuchName => ResponseCode::NXDomain,
             Answer::Failure => ResponseCode::ServFail,
@@ -249,6 +273,9 @@ fn bind(address: IpAddr, kind: Type) -> io::Result<Socket> {
     let address = SocketAddr::new(address, 0);
     let socket = Socket::new(Domain::for_address(address), kind.nonblocking(), None)?;
     socket.attach_filter(&MARKED_ONLY)?;
+    if address.ip().is_unspecified() {
+        socket.bind_device(Some(b"lo"))?;
+    }
     socket.bind(&address.into())?;
     if kind == Type::STREAM {
         socket.listen(256)?;

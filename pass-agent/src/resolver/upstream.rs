@@ -11,7 +11,9 @@ use hickory_resolver::{
     system_conf::parse_resolv_conf,
 };
 
+use super::Answer;
 use crate::sys;
+use pass_common::dns::DnsQuery;
 
 /// Changes whenever the settings file does.
 type Stamp = Option<[i64; 4]>;
@@ -39,6 +41,15 @@ impl Upstream {
                 tracing::debug!("cannot resolve {name}: {error}");
                 None
             }
+        }
+    }
+
+    pub(super) async fn query(&self, DnsQuery { record_type, name }: &DnsQuery) -> Option<Answer> {
+        let name = Name::from_ascii(format!("{name}.")).ok()?;
+        match self.resolver().ok()?.lookup(name, record_type.parse().ok()?).await {
+            Ok(found) => Some(Answer::Records(found.answers().to_vec())),
+            Err(error) if error.is_nx_domain() => Some(Answer::NoSuchName),
+            Err(error) => error.is_no_records_found().then_some(Answer::Empty),
         }
     }
 

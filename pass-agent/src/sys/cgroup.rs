@@ -97,12 +97,17 @@ pub fn is_frozen(path: &Path) -> bool {
     fs::read(path.join("cgroup.freeze")).is_ok_and(|value| value.starts_with(b"1"))
 }
 
+/// Whether freezing has taken effect, or the cgroup is gone.
+pub fn is_still(path: &Path) -> bool {
+    !fs::read_to_string(path.join("cgroup.events")).is_ok_and(|events| events.contains("frozen 0"))
+}
+
 pub fn set_frozen(path: &Path, frozen: bool) -> io::Result<()> {
     fs::write(path.join("cgroup.freeze"), if frozen { "1" } else { "0" })
 }
 
 /// Children first.
-fn subtree(path: &Path) -> impl Iterator<Item = PathBuf> {
+pub fn subtree(path: &Path) -> impl Iterator<Item = PathBuf> {
     let entries = walkdir::WalkDir::new(path).contents_first(true).into_iter().flatten();
     entries.filter(|entry| entry.file_type().is_dir()).map(walkdir::DirEntry::into_path)
 }

@@ -1,5 +1,6 @@
 //! Linux, behind safe functions.
 
+pub mod bpf;
 pub mod cgroup;
 pub mod diag;
 pub mod mounts;
@@ -46,14 +47,32 @@ pub fn file_version(path: &std::path::Path) -> Option<[i64; 4]> {
     Some([file.ino() as i64, file.size() as i64, file.ctime(), file.ctime_nsec()])
 }
 
+/// Makes a directory that every user can read, whatever our umask is.
+pub fn make_readable_directory(path: &std::path::Path) -> std::io::Result<()> {
+    use std::os::unix::fs::PermissionsExt as _;
+    if !path.exists() {
+        path.parent().map_or(Ok(()), make_readable_directory)?;
+        std::fs::create_dir_all(path)?;
+        std::fs::set_permissions(path, std::fs::Permissions::from_mode(0o755))?;
+    }
+    Ok(())
+}
+
 /// The SHA-256 of a whole file.
 pub fn hash(mut file: &std::fs::File) -> std::io::Result<Digest> {
     std::io::Seek::rewind(&mut file)?;
+    hash_stream(file).map(|(digest, _)| digest)
+}
+
+/// The SHA-256 and the length of all that is left to read.
+pub fn hash_stream(file: impl std::io::Read) -> std::io::Result<(Digest, u64)> {
+    let mut total = 0;
     let (mut reader, mut hasher) = (BufReader::with_capacity(256 << 10, file), Sha256::new());
     while let chunk @ [_, ..] = reader.fill_buf()? {
         let len = chunk.len();
         hasher.update(chunk);
         reader.consume(len);
+        total += len as u64;
     }
-    Ok(Digest(hasher.finalize().into()))
+    Ok((Digest(hasher.finalize().into()), total))
 }

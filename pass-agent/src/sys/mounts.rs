@@ -1,6 +1,7 @@
 //! The mount table.
 
 use std::{
+    cell::OnceCell,
     ffi::OsString,
     fs, io,
     os::unix::ffi::OsStringExt as _,
@@ -9,11 +10,13 @@ use std::{
 
 use nix::{
     mount::{MntFlags, MsFlags},
+    sched::{CloneFlags, setns, unshare},
     sys::statfs::{BPF_FS_MAGIC, statfs},
 };
 
 pub const TABLE: &str = "/proc/self/mountinfo";
 
+#[derive(Clone)]
 pub struct Mount {
     pub id: u64,
     /// As the kernel keeps it: the major number above 20 bits of minor.
@@ -25,8 +28,30 @@ pub struct Mount {
     pub kind: String,
 }
 
+thread_local! {
+    /// The table of the namespace that this thread is visiting, where /proc is not ours.
+    static VISITED: OnceCell<Vec<Mount>> = const { OnceCell::new() };
+}
+
 pub fn table() -> io::Result<Vec<Mount>> {
-    table_at(TABLE)
+    VISITED.with(|table| table.get().cloned()).map_or_else(|| table_at(TABLE), Ok)
+}
+
+/// Runs `work` where paths mean what they do to the process `pid`.
+pub fn visit<T: Send>(pid: u32, work: impl FnOnce() -> T + Send) -> io::Result<T> {
+    if VISITED.with(|table| table.get().is_some()) {
+        return Ok(work());
+    }
+    let (namespace, table) = (
+        fs::File::open(format!("/proc/{pid}/ns/mnt"))?,
+        table_at(&format!("/proc/{pid}/mountinfo"))?,
+    );
+    let visit = || {
+        unshare(CloneFlags::CLONE_FS).and_then(|()| setns(namespace, CloneFlags::CLONE_NEWNS))?;
+        VISITED.with(|visited| drop(visited.set(table)));
+        Ok(work())
+    };
+    std::thread::scope(|scope| scope.spawn(visit).join()).map_err(|_| io::ErrorKind::Other)?
 }
 
 pub fn table_at(path: &str) -> io::Result<Vec<Mount>> {

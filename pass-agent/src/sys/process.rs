@@ -1,6 +1,12 @@
 //! Starting a process inside a cgroup, with no more privilege than it should have.
 
-use std::{ffi::CString, fs::File, io, os::fd::AsRawFd as _, path::Path};
+use std::{
+    ffi::CString,
+    fs::File,
+    io,
+    os::fd::{AsRawFd as _, FromRawFd as _, OwnedFd},
+    path::Path,
+};
 
 use nix::{
     Error,
@@ -110,4 +116,34 @@ pub fn detach(command: &mut std::process::Command) {
     };
     // SAFETY: `prepare` makes two system calls, and neither allocates nor locks.
     unsafe { command.pre_exec(prepare) };
+}
+
+/// The home of whoever called sudo, and otherwise our own.
+pub fn callers_home() -> Option<std::path::PathBuf> {
+    let caller = std::env::var("SUDO_USER")
+        .ok()
+        .and_then(|name| nix::unistd::User::from_name(&name).ok()?);
+    caller.map(|user| user.dir).or_else(std::env::home_dir)
+}
+
+/// A descriptor that stands for a process.
+pub fn handle(pid: u32) -> io::Result<OwnedFd> {
+    // SAFETY: takes plain numbers, and nothing else owns the descriptor that it returns.
+    unsafe {
+        Ok(OwnedFd::from_raw_fd(Error::result(libc::syscall(libc::SYS_pidfd_open, pid, 0))? as i32))
+    }
+}
+
+/// A copy of one of a process's descriptors.
+pub fn descriptor(pid: u32, number: i32) -> io::Result<OwnedFd> {
+    let process = handle(pid)?;
+    // SAFETY: takes plain numbers, and nothing else owns the descriptor that it returns.
+    unsafe {
+        Ok(OwnedFd::from_raw_fd(Error::result(libc::syscall(
+            libc::SYS_pidfd_getfd,
+            process.as_raw_fd(),
+            number,
+            0,
+        ))? as i32))
+    }
 }

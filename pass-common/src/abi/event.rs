@@ -28,7 +28,9 @@ pub struct Event {
     pub needs_tls: u8,
     /// One more than the index of the session's counter for repeats of this denial, or 0.
     pub repeat: u8,
-    pub padding: [u8; 6],
+    /// Non-zero if the path is a protected one.
+    pub is_protected: u8,
+    pub padding: [u8; 5],
 }
 
 #[repr(C)]

@@ -77,6 +77,8 @@ fields! {
     TaskLeader = "task_struct" "group_leader",
     TaskStartTime = "task_struct" "start_time",
     TaskExecId = "task_struct" "self_exec_id",
+    TaskNamespaces = "task_struct" "nsproxy",
+    NamespacesMount = "nsproxy" "mnt_ns",
     TaskFlags = "task_struct" "flags",
     MemoryStartCode = "mm_struct" "start_code",
     MemoryAuxv = "mm_struct" "saved_auxv",

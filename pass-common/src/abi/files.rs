@@ -136,3 +136,7 @@ impl Control {
 pub const fn first_bytes(word: u64, count: usize) -> u64 {
     if count >= 8 { u64::from_le(word) } else { u64::from_le(word) & !(u64::MAX << (count * 8)) }
 }
+
+/// On a task of a container's runtime: it has yet to start the runtime's program. From then on the
+/// value is the address of the mount namespace in which it did.
+pub const RUNTIME_UNPLACED: u64 = 1;

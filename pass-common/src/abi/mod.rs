@@ -1,6 +1,6 @@
 //! The layout of everything that the kernel programs and the daemon share.
 //!
-//! Pinned maps outlive the daemon, which reuses them only under the very programs that made them.
+//! Pinned maps outlive the daemon, and new programs take them over if [`LAYOUT`] is the same.
 
 mod event;
 mod fields;
@@ -12,6 +12,8 @@ use bytemuck::{Pod, Zeroable};
 pub use self::{event::*, fields::*, files::*, net::*};
 pub use crate::word::Word;
 
+/// Raise this whenever the meaning of anything in a map changes.
+pub const LAYOUT: u64 = 1;
 /// Session slots. The last one belongs to the start-up self-test.
 pub const SESSION_SLOTS: usize = 1024;
 /// Grant slots.
@@ -52,8 +54,9 @@ impl Handle {
 pub struct Control {
     /// Random, and written last: zero means that loading did not finish.
     pub instance: Word,
-    /// A digest of the programs that use these maps.
+    /// A digest of the programs in charge. The LSM programs of any other build stand aside.
     pub build: Word,
+    pub layout: Word,
     /// The levels below the root at which sessions' cgroups sit, one a byte, lowest byte first.
     pub levels: Word,
     /// Keys [`Control::mix`], so that an agent cannot aim for a collision.
@@ -89,6 +92,12 @@ pub struct Session {
     pub cgroup_level: Word,
     /// Non-zero if the LSM programs leave this session alone.
     pub network_only: Word,
+    /// Non-zero if a container's runtime has work to do in the cgroup.
+    pub is_container: Word,
+    /// Non-zero while it has used up its share of the log.
+    pub is_over_quota: Word,
+    /// Non-zero once some of its connections go to the gateway.
+    pub inspects: Word,
     /// Bit `n` is set once the session has held a grant for a block with an `n`-bit prefix.
     pub prefixes: [Word; 2],
     /// Bytes in each [`Ring`] that the log does not hold yet.
@@ -128,8 +137,15 @@ impl Session {
             &self.marked.0,
             &self.marked_for_reads.0,
         ];
-        let words =
-            [&self.handle, &self.lost, &self.has_mapped, &self.owned, &self.wait_until_boot_ns];
+        let words = [
+            &self.handle,
+            &self.inspects,
+            &self.is_over_quota,
+            &self.lost,
+            &self.has_mapped,
+            &self.owned,
+            &self.wait_until_boot_ns,
+        ];
         words.into_iter().chain(lists.into_iter().flatten()).for_each(|word| word.set(0));
     }
 }
@@ -186,6 +202,12 @@ pub enum ScopeKind {
     Stream,
     Devices,
     Exec,
+    /// Whatever no other grant allows, in a session that only observes.
+    Observed,
+    /// Allows nothing: TCP to this destination goes to the gateway.
+    Inspected,
+    /// The daemon spends these, and the kernel never looks for them.
+    Daemon,
 }
 
 impl Scope {
@@ -222,6 +244,16 @@ impl Scope {
         Self::new(session, kind, 0, 0, [key, bound_to])
     }
 
+    #[inline(always)]
+    pub const fn observed(session: Handle) -> Self {
+        Self::object(session, ScopeKind::Observed, 0, 0)
+    }
+
+    #[inline(always)]
+    pub const fn is(&self, kind: ScopeKind) -> bool {
+        self.class >> 24 == kind as u64
+    }
+
     /// The prefix length, if this is a block of more than one address.
     pub fn block_prefix(&self) -> Option<u8> {
         let (kind, prefix) = ((self.class >> 24) as u8, (self.class >> 16) as u8);
@@ -230,8 +262,8 @@ impl Scope {
 }
 
 const _: () = {
-    assert!(size_of::<Control>() == 120);
-    assert!(size_of::<Session>() == 2624);
+    assert!(size_of::<Control>() == 128);
+    assert!(size_of::<Session>() == 2648);
     assert!(size_of::<Grant>() == 96);
     assert!(size_of::<Scope>() == 32);
 };

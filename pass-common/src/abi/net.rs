@@ -12,6 +12,8 @@ pub const NAME_SLOTS: usize = 1 << 19;
 pub const NAMESPACES_PER_SESSION: usize = 16;
 /// The packet mark on a session's DNS queries and API calls. The daemon takes none without it.
 pub const RESOLVER_MARK: u32 = 0x53;
+/// A connection comes to the gateway at this loopback address plus the port that was dialled.
+pub const GATEWAY_BASE: u32 = 0x7f50_0000;
 /// The upper half of every IPv6 stand-in: inside global unicast space, but allocated to nobody.
 pub const STAND_IN_V6: u64 = 0x2000_7061_7373_0000;
 
@@ -118,7 +120,7 @@ impl Tag {
     pub const FRESH: u8 = 0;
     /// Connected to the session itself.
     pub const LOCAL: u8 = 1;
-    /// Connected to the session's resolver or API.
+    /// Connected to the session's resolver, API or gateway.
     pub const LOOKUP: u8 = 2;
     pub const GRANTED: u8 = 3;
     /// A packet was dropped. TCP would send it again, so the socket is never revived.
@@ -186,7 +188,7 @@ pub struct ResolverPorts {
     pub udp_v6: u16,
     pub tcp_v4: u16,
     pub tcp_v6: u16,
-    /// Where the API answers, over TCP and IPv4.
+    /// Where the API and the gateway answer, over TCP and IPv4.
     pub api: u16,
 }
 

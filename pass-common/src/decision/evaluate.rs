@@ -7,9 +7,8 @@ use serde_json::Value;
 
 use super::{Now, resolve::Approved, risk};
 use crate::{
-    action::{Action, Destination},
+    action::Action,
     canonical::Digest,
-    host::Host,
     mandate::{Effect, Match, Names, Policy, Rule},
     reason::{Reason::*, Refusal},
     record::Charges,
@@ -39,6 +38,12 @@ pub struct Allowance {
     pub(super) credentials: Vec<String>,
     pub(super) charges: Charges,
     pub(super) recorded: BTreeMap<String, Value>,
+    /// What the actions before this one in a batch will be charged.
+    pub(super) earlier: Vec<Charges>,
+    /// From the rule, or that there is none.
+    pub(super) on_request: bool,
+    pub(super) schema: Option<Digest>,
+    pub(super) is_unnamed: bool,
     /// Reasons for the slow lane. They come after every reason to block.
     pub(super) doubts: Vec<Refusal>,
 }
@@ -53,12 +58,34 @@ impl Allowance {
             credentials: Vec::new(),
             charges: Charges::default(),
             recorded: BTreeMap::new(),
+            earlier: Vec::new(),
+            on_request: false,
+            schema: None,
+            is_unnamed: false,
             doubts: Vec::new(),
         }
     }
 
+    /// Whoever revoked the session's passes did not mean for it to help itself to new ones.
+    pub(super) fn doubt_if_revoked(&mut self, session: &Session, fingerprint: Digest) {
+        let mut keys = self.charges.rule.into_iter().chain([fingerprint]);
+        if session.is_distrusted || keys.any(|key| session.revoked_rules.contains(&key)) {
+            self.doubts.push(ReviewRequired.because("the session's pass for this was revoked"));
+        }
+    }
+
     pub(super) fn first_doubt(&self) -> Result<(), Refusal> {
-        self.doubts.iter().min_by_key(|doubt| doubt.reason).cloned().map_or(Ok(()), Err)
+        let Some(first) = self.doubts.iter().min_by_key(|doubt| doubt.reason) else {
+            return Ok(());
+        };
+        // One approval answers all of them, so the reviewer is told of all.
+        let mut refusal = first.clone();
+        for other in self.doubts.iter().filter(|other| other.detail != first.detail) {
+            refusal.detail += &format!("; {}", other.detail);
+            refusal.needs_approvers |= other.needs_approvers;
+            refusal.needs_verifier |= other.needs_verifier;
+        }
+        Err(refusal)
     }
 }
 
@@ -71,12 +98,15 @@ pub fn evaluate(
     approved: Approved,
     mut allowance: Allowance,
 ) -> Result<Allowance, Refusal> {
+    ActionNotAllowed.when(
+        matches!(question.action, Action::Inspect(_) | Action::Observe),
+        || "only the node's own base pass can be for this",
+    )?;
     let Some(policy) = session.policy.as_deref() else { return Ok(allowance) };
     let (reviews_the_rest, is_approved) =
         (policy.mandate.review_the_rest == Some(true), approved.count >= policy.approvals_needed());
-    let mut rules = Vec::new();
-    let found = match facts {
-        Some(facts) => find_for_tool(policy, facts, &mut rules)?,
+    let (found, reviewing) = match facts {
+        Some(facts) => find_for_tool(policy, facts)?,
         None => find_for_kernel(policy, question)?,
     };
     let mut review = None;
@@ -85,11 +115,17 @@ pub fn evaluate(
         Err(refusal) if reviews_the_rest => review.replace(refusal.detail).and(None),
         Err(refusal) => return Err(refusal),
     };
-    if found.is_some_and(|found| found.effect == Effect::Review) {
+    allowance.is_unnamed = found.is_none();
+    allowance.on_request = found.is_some_and(|found| found.rule.on_request == Some(true));
+    allowance.schema = found.and_then(|found| found.rule.schema);
+    // The verifier is the reviewer of a rule that names one.
+    let is_verifiers = |rule: &Rule| rule.verifier == Some(true);
+    let own = found.filter(|found| found.effect == Effect::Review).map(|found| found.rule);
+    if !own.into_iter().chain(reviewing.iter().copied()).all(is_verifiers) {
         review = Some("the mandate sends this to review".into());
     }
+    let rules: Vec<_> = found.map(|found| found.rule).into_iter().chain(reviewing).collect();
     if let Some(facts) = facts {
-        let rules: Vec<_> = found.map(|found| found.rule).into_iter().chain(rules).collect();
         review = risk::assess(
             &risk::Context { state, policy, rules: &rules, facts, approved, now: question.now },
             &mut allowance,
@@ -107,7 +143,7 @@ pub fn evaluate(
             result => result?,
         }
     }
-    if found.is_some_and(|found| found.needs_verifier) && !approved.by_verifier {
+    if rules.iter().copied().any(is_verifiers) && !approved.by_verifier {
         allowance
             .doubts
             .push(VerifierRequired.because("the mandate has an outside verifier decide this"));
@@ -116,14 +152,27 @@ pub fn evaluate(
     Ok(allowance)
 }
 
-/// A prohibition is the outer error. The inner one says that no rule names the action.
-type Found<'a> = Result<Result<Match<'a>, Refusal>, Refusal>;
+/// The rule that names the action or why there is none, and any others that send it to review.
+/// A prohibition is the outer error.
+type Found<'a> = Result<(Result<Match<'a>, Refusal>, Vec<&'a Rule>), Refusal>;
 
 fn find_for_kernel<'a>(
     policy: &'a Policy,
     Question { action, is_indirect, .. }: &Question,
 ) -> Found<'a> {
-    let matches: Vec<_> = policy.matches(action).collect();
+    let mut matches: Vec<_> = policy.matches(action).collect();
+    if matches!(action, Action::Http(_)) {
+        // Host and path narrow apart from each other, so the index cannot put these in order.
+        let allowed: Vec<_> = matches
+            .iter()
+            .filter(|found| found.effect == Effect::Allow)
+            .flat_map(|found| found.scope)
+            .collect();
+        matches.retain(|found| {
+            found.effect != Effect::Review || !allowed.iter().any(|scope| found.yields_to(scope))
+        });
+        matches.sort_by_key(|found| (found.effect, found.scope != Some(action)));
+    }
     // Reading is prohibited by a rule for reading alone, and writing by either.
     let prohibits = |found: &&Match| {
         found.effect == Effect::Prohibit
@@ -147,30 +196,23 @@ fn find_for_kernel<'a>(
         return Err(ActionNotAllowed.because(format_args!("the mandate prohibits {prohibited}")));
     }
     // `*` is any public host, while a pass that names a host also reaches its private addresses.
-    let only_as_written = |scope: &Action| {
-        *is_indirect
-            || matches!(scope, Action::Net(Destination { host: Host::Pattern(any), .. }) if any.is_any())
-    };
     let counts = |found: &Match| match (found.effect, found.scope) {
-        (Effect::Allow, Some(scope)) if only_as_written(scope) => scope.target() == action.target(),
+        (Effect::Allow, Some(scope)) if *is_indirect => scope.target() == action.target(),
+        (Effect::Allow, Some(scope)) if scope.is_for_any_host() => action.is_for_any_host(),
         (effect, _) => effect != Effect::Prohibit,
     };
-    Ok(matches.into_iter().find(counts).ok_or_else(|| {
+    let found = matches.into_iter().find(counts).ok_or_else(|| {
         let reason = match action.path() {
             _ if !policy.names(action.category()) => ActionNotAllowed,
             Some(_) => AssetNotAllowed,
             None => AdapterNotAllowed,
         };
         reason.because(format_args!("the mandate does not name {action}"))
-    }))
+    });
+    Ok((found, Vec::new()))
 }
 
-/// `reviewing` gets the rules that send the action to review.
-fn find_for_tool<'a>(
-    policy: &'a Policy,
-    facts: &Facts,
-    reviewing: &mut Vec<&'a Rule>,
-) -> Found<'a> {
+fn find_for_tool<'a>(policy: &'a Policy, facts: &Facts) -> Found<'a> {
     let Facts { name, assets, venues, .. } = facts;
     let mandate = &policy.mandate;
     // To narrow, one listed asset is enough. To allow, all must be listed, and one must be given.
@@ -191,40 +233,50 @@ fn find_for_tool<'a>(
             found.effect == effect
                 && touches(&found.rule.assets, assets)
                 && touches(&found.rule.venues, venues)
+                && found.rule.arguments.as_ref().is_none_or(|fields| {
+                    facts.arguments().iter().any(|given| fields.catches(given))
+                })
         })
     };
     ActionNotAllowed.when(narrows(Effect::Prohibit).next().is_some(), || {
         format!("the mandate prohibits {name:?}")
     })?;
 
-    reviewing.extend(narrows(Effect::Review).map(|found| found.rule));
-
     let on_assets = || {
         matches.iter().filter(|found| {
             found.effect != Effect::Prohibit && allows(&found.rule.assets, &mandate.assets, assets)
         })
     };
-    let mut fitting =
-        on_assets().filter(|found| allows(&found.rule.venues, &mandate.venues, venues));
+    let is_by_adapter = !venues.is_empty() && venues.iter().all(|venue| policy.has_adapter(venue));
+    let at_venues = || {
+        on_assets().filter(|Match { rule, .. }| {
+            allows(&rule.venues, &mandate.venues, venues)
+                || is_by_adapter && rule.venues.is_none() && mandate.venues.is_none()
+        })
+    };
+    let mut fitting = at_venues().filter(|Match { effect, rule, .. }| {
+        rule.arguments.as_ref().is_none_or(|fields| match effect {
+            Effect::Allow => facts.arguments().iter().all(|given| fields.admits(given, false)),
+            _ => facts.arguments().iter().any(|given| fields.catches(given)),
+        })
+    });
     // A rule that only asks for review leaves the allowing rule's limits in force.
     let found =
         fitting.clone().find(|found| found.effect == Effect::Allow).or_else(|| fitting.next());
-    Ok(match found {
-        Some(found) => Ok(Match {
-            effect: narrows(Effect::Review).next().map_or(found.effect, |review| review.effect),
-            needs_verifier: found.needs_verifier
-                || narrows(Effect::Review).any(|review| review.needs_verifier),
-            ..*found
-        }),
+    let found = match found {
+        Some(found) => Ok(*found),
         None if !policy.names(name) && !policy.names("*") => {
             Err(ActionNotAllowed
                 .because(format_args!("the mandate does not name the action {name:?}")))
         }
         None if on_assets().next().is_none() => Err(AssetNotAllowed
             .because(format_args!("the mandate does not allow {name:?} on the assets {assets:?}"))),
+        None if at_venues().next().is_some() => Err(ActionNotAllowed
+            .because(format_args!("the mandate does not allow {name:?} with these arguments"))),
         None => Err(AdapterNotAllowed
             .because(format_args!("the mandate does not allow {name:?} at the venues {venues:?}"))),
-    })
+    };
+    Ok((found, narrows(Effect::Review).map(|found| found.rule).collect()))
 }
 
 /// What is left of a rule's own bounds.
@@ -236,16 +288,16 @@ fn bound(
     allowance: &mut Allowance,
 ) -> Result<(), Refusal> {
     let Rule { uses, bytes, ttl, .. } = found.rule;
-    let key = found.scope.map_or_else(
-        || risk::rule_key(found.rule, facts.map_or("", |facts| &facts.name)),
-        |scope| Digest::of(scope.to_string()),
-    );
+    let key = found.key(facts.map_or("", |facts| &facts.name));
     let [used, sent] = session.drawn.get(&key).copied().unwrap_or_default();
-    let uses = uses.map(|uses| uses.saturating_sub(used));
+    let in_batch = allowance.earlier.iter().filter(|charges| charges.rule == Some(key)).count();
+    let uses = uses.map(|uses| uses.saturating_sub(used).saturating_sub(in_batch as u64));
     let bytes =
         bytes.filter(|_| question.action.is_metered()).map(|bytes| bytes.0.saturating_sub(sent));
-    let ends =
-        ttl.map_or(u64::MAX, |ttl| session.mandate_boot_ns.saturating_add(ttl.0.as_nanos() as u64));
+    let ends = ttl.map_or(u64::MAX, |ttl| {
+        let start = session.rule_starts.get(&found.clock()).copied().unwrap_or(0);
+        start.saturating_add(ttl.0.as_nanos() as u64)
+    });
     BudgetExhausted.when(uses == Some(0), || "the rule's uses are spent or leased")?;
     BudgetExhausted.when(bytes == Some(0), || "the rule's bytes are spent or leased")?;
     BudgetExhausted.when(ends <= question.now.boot_ns, || "the rule's ttl has run out")?;

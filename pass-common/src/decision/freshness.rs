@@ -4,6 +4,7 @@ use super::resolve::{Approved, mismatch};
 use crate::{
     action::Action,
     reason::{Lane, Reason::*, Refusal},
+    spelling::fold,
     state::Session,
     verifier::VerifiedPass,
 };
@@ -21,7 +22,7 @@ pub fn doubts(
         .iter()
         .find(|(name, bound)| session.opening.predicates.get(*name) != Some(bound));
     let schema = || match action {
-        Action::Tool(tool) => session.tool_schemas.get(&tool.name().to_lowercase()).cloned(),
+        Action::Tool(tool) => session.tool_schemas.get(&fold(&tool.name())).cloned(),
         _ => None,
     };
     let bound_schema = &pass.authority.granted.constraints.tool_schema_digest;
@@ -72,5 +73,5 @@ pub fn doubts(
             is_risky.then(|| format!("a pass of risk class {:?} needs approval", pass.risk.class)),
         ),
     ];
-    found.into_iter().filter_map(|(reason, detail)| Some(Refusal { reason, detail: detail? }))
+    found.into_iter().filter_map(|(reason, detail)| Some(reason.because(detail?)))
 }

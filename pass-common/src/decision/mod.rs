@@ -3,22 +3,28 @@
 //! The `validate` stage is in [`crate::verifier`]. Nothing here changes anything: the caller logs
 //! what comes back, and applying those records spends the nonce and the budgets.
 
+mod derived;
 mod evaluate;
 mod freshness;
+mod request;
 mod resolve;
 mod risk;
 
 use jiff::Timestamp;
 
-pub use self::evaluate::{Allowance, Question};
 use self::resolve::Approved;
+pub use self::{
+    derived::{call_target, derived},
+    evaluate::{Allowance, Question},
+    request::{Attempt, Denied, Passage, request, unpaid, without_pass},
+};
 use crate::{
     abi::Handle,
     action::Action,
     canonical::Digest,
     nonces::Nonces,
-    reason::{Reason::*, Refusal},
-    record::{Admission, Gate, Lease, PassRef, Receipt},
+    reason::{Lane, Reason::*, Refusal},
+    record::{Admission, Gate, Lease, PassRef, Receipt, ToolTerms},
     state::{Grant, Session, State},
     tool::ToolAction,
     verifier::VerifiedPass,
@@ -71,7 +77,11 @@ pub struct Capacity {
     /// A free grant slot in the kernel.
     pub free_slot: Option<u32>,
     pub log_has_room: bool,
+    /// See [`Session::logged`].
+    pub session_quota: u64,
 }
+
+pub const OVER_QUOTA: &str = "the session has used up its share of the log (session_quota)";
 
 /// A tool action that may happen, once these are in the log.
 pub struct Commit {
@@ -106,7 +116,7 @@ pub fn commit(
             .admission(state, presentation, capacity)
             .map(|admission| (admission.grant, Some(admission)))?,
     };
-    has_room(capacity)?;
+    has_room(capacity, case.session)?;
     let Allowance { mut charges, recorded, .. } = case.allowance;
     charges.shared = case.shared;
     let receipt = Receipt {
@@ -124,21 +134,37 @@ pub fn preflight(
     session: &Session,
     question: &Question,
 ) -> Result<Allowance, Refusal> {
-    let facts = question.action.facts()?;
-    ActorNotAuthorized.when(!session.open, || "the session is closed")?;
-    let standing = resolve::authority(state, session, question.now)?;
-    let approved =
-        Approved::by_review(session, question.review, &question.action.fingerprint(), question.now);
-    check_revocations(state, session, &question.action.fingerprint())?;
+    let (facts, fingerprint) = (question.action.facts()?, question.action.fingerprint());
+    let standing = standing(state, session, &fingerprint, question.now)?;
+    let approved = Approved::by_review(session, question.review, &fingerprint, question.now);
     let mut allowance =
         evaluate::evaluate(state, session, question, facts.as_ref(), approved, standing)?;
-    // Whoever revoked the session's passes did not mean for it to help itself to new ones.
-    let was_revoked = session.is_distrusted
-        || allowance.charges.rule.is_some_and(|rule| session.revoked_rules.contains(&rule));
-    if was_revoked && approved.count == 0 {
-        allowance.doubts.push(ReviewRequired.because("the session's pass for this was revoked"));
+    if !approved.in_review {
+        allowance.doubt_if_revoked(session, fingerprint);
     }
     allowance.first_doubt().map(|()| allowance)
+}
+
+/// Why an action that was denied for want of a pass goes to review, given its preflight.
+pub fn referral(session: &Session, preflight: Result<Allowance, Refusal>) -> Option<Refusal> {
+    match preflight {
+        Err(refusal) => Some(refusal).filter(|refusal| refusal.reason.lane() == Lane::Slow),
+        Ok(_) => session
+            .drift
+            .map(|drift| drift.because("the session's passes were issued before the change")),
+    }
+}
+
+/// Whether the session has authority now, and nothing that holds for good revokes the action.
+pub(crate) fn standing(
+    state: &State,
+    session: &Session,
+    fingerprint: &Digest,
+    now: Now,
+) -> Result<Allowance, Refusal> {
+    ActorNotAuthorized.when(!session.open, || "the session is closed")?;
+    let standing = resolve::authority(state, session, now)?;
+    check_revocations(state, session, fingerprint).map(|()| standing)
 }
 
 /// A pass that has come through every stage but the last.
@@ -246,6 +272,11 @@ impl<'a> Case<'a> {
                 Role::Single | Role::Successor(_) => None,
             },
             base: role == Role::Base,
+            tool: (!leases).then(|| ToolTerms {
+                is_vouched: Approved::of_pass(self.session, pass, now).count > 0,
+                schema: pass.authority.granted.constraints.tool_schema_digest.clone(),
+                shared: self.shared,
+            }),
         };
         Ok(Admission {
             session: self.session.id.clone(),
@@ -420,9 +451,17 @@ fn find_room(
         })?;
         Handle::new(state.serial + 1, slot)
     };
-    has_room(capacity).map(|()| grant)
+    // Its passes are still renewed, so that its work goes on once it has room again.
+    let session_quota = if matches!(role, Role::Successor(_) | Role::Base) {
+        u64::MAX
+    } else {
+        capacity.session_quota
+    };
+    has_room(&Capacity { session_quota, ..*capacity }, session).map(|()| grant)
 }
 
-fn has_room(capacity: &Capacity) -> Result<(), Refusal> {
-    ReceiptUnavailable.when(!capacity.log_has_room, || "the log's disk is full; free some space")
+fn has_room(capacity: &Capacity, session: &Session) -> Result<(), Refusal> {
+    ReceiptUnavailable
+        .when(!capacity.log_has_room, || "the log's disk is full; free some space")?;
+    ReceiptUnavailable.when(session.logged() > capacity.session_quota, || OVER_QUOTA)
 }

@@ -44,8 +44,8 @@ impl Approved {
         });
         review.map_or(Self::default(), |review| Self {
             count: review.approvers.len(),
-            in_review: true,
-            by_verifier: review.has_verifier,
+            in_review: review.approvers.len() >= session.approvals_needed(),
+            by_verifier: !review.verifiers.is_empty(),
         })
     }
 }

@@ -10,9 +10,9 @@ use crate::{
     mandate::{Limits, Policy, Rule},
     reason::{Reason::*, Refusal},
     record::{Daily, Hold},
-    spelling::Amount,
+    spelling::{Amount, fold},
     state::State,
-    tool::Facts,
+    tool::{Facts, Worth},
 };
 
 pub struct Context<'a> {
@@ -30,11 +30,17 @@ pub fn assess(context: &Context, allowance: &mut Allowance) -> Result<Option<Str
     let Context { policy, rules, facts, approved, .. } = *context;
     let mandate = &policy.mandate;
     let has_no_value = rules.first().is_some_and(|rule| rule.has_value == Some(false));
-    let own =
-        rules.iter().filter_map(|rule| Some((rule.limits.as_ref()?, Some(rule_key(rule, "")))));
+    let own = rules.iter().filter_map(|rule| Some((rule.limits.as_ref()?, Some(rule.key("")))));
     let (mut review, mut exceeded) = (None, Vec::new());
     for (limits, rule_key) in mandate.limits.iter().map(|limits| (limits, None)).chain(own) {
-        let value = match worth(context, limits) {
+        let stated = facts.worth.as_ref().map_err(|why| InvalidExecutionContext.because(why))?;
+        let counted = stated.quantity.map(|_| facts.counted());
+        // The value could be that of one piece.
+        if counted.as_ref().is_some_and(Vec::is_empty) && !approved.in_review {
+            let why = "the action states a quantity, and no asset to price it by";
+            allowance.doubts.push(EvidenceMissing.because(why));
+        }
+        let value = match worth(context, stated, &counted.unwrap_or_default(), limits) {
             Ok(Some(value)) => value,
             Ok(None) if has_no_value || approved.in_review => {
                 continue;
@@ -63,7 +69,15 @@ pub fn assess(context: &Context, allowance: &mut Allowance) -> Result<Option<Str
             .get(&key)
             .and_then(|days| days.get(&day))
             .map_or(Decimal::ZERO, |total| total.0);
-        let total = so_far.checked_add(value).unwrap_or(Decimal::MAX);
+        let in_batch = allowance
+            .earlier
+            .iter()
+            .flat_map(|charges| &charges.daily)
+            .filter(|charge| charge.key == key);
+        let total = in_batch
+            .map(|charge| charge.amount.0)
+            .chain([value])
+            .fold(so_far, Decimal::saturating_add);
         let above = |amount: Decimal, what: &str, limit: Option<Amount>| {
             limit.filter(|limit| amount > limit.0).map(|limit| {
                 format!("{what} {amount} is above {} {unit}", limit.0).trim_end().to_owned()
@@ -100,14 +114,11 @@ pub fn assess(context: &Context, allowance: &mut Allowance) -> Result<Option<Str
     Ok(review)
 }
 
-/// Stays the same when only the rule's bounds are amended, so that those refill nothing.
-pub fn rule_key(rule: &Rule, name: &str) -> Digest {
-    Digest::of(format!("{name} {:?} {:?} {:?}", rule.action.0, rule.assets, rule.venues))
-}
-
 /// In the limits' unit. Where both a value and a priced quantity are given, the larger counts.
 fn worth(
-    Context { state, policy, facts, now, .. }: &Context,
+    Context { state, policy, now, .. }: &Context,
+    worth: &Worth,
+    counted: &[String],
     limits: &Limits,
 ) -> Result<Option<Decimal>, String> {
     let unit = limits.unit.as_ref().map(|unit| unit.to_uppercase());
@@ -127,17 +138,16 @@ fn worth(
         let price = price.ok_or_else(|| format!("there is no price for {asset:?} from the last {:?}; state one with `pass-agent price`", policy.max_price_age()));
         price.map(|price| amount.checked_mul(price).unwrap_or(Decimal::MAX))
     };
-    let stated = match (facts.value, &facts.unit) {
+    let stated = match (worth.value, &worth.unit) {
         (Some(value), Some(other)) if unit.as_ref().is_some_and(|unit| unit != other) => {
             Some(priced(value, other)?)
         }
         (value, _) => value,
     };
 
-    facts
-        .counted
+    counted
         .iter()
-        .filter_map(|asset| Some(priced(facts.quantity?, asset)))
+        .filter_map(|asset| Some(priced(worth.quantity?, asset)))
         .try_fold(stated, |most, by_quantity| Ok(most.max(Some(by_quantity?))))
 }
 
@@ -167,7 +177,7 @@ fn hold(
     allowance: &mut Allowance,
 ) -> Option<Refusal> {
     let (resource, mandate) = (facts.changes.as_ref()?, &policy.mandate);
-    let key = Digest::of(format!("{:?} {resource}", mandate.subject));
+    let key = Digest::of(format!("{:?} {}", mandate.subject, fold(resource)));
     let period = mandate.hold.map_or(Duration::from_secs(10), |hold| hold.0);
     allowance.charges.hold =
         Some(Hold { key, until_boot_ns: now.boot_ns + period.as_nanos() as u64 });

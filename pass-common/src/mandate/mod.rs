@@ -1,15 +1,18 @@
 //! A person's authority as a record. `docs/mandates.md` explains each key.
 
+pub(crate) mod names;
 mod policy;
 mod rule;
 
 use serde::{Deserialize, Serialize};
 
 pub use self::{
+    names::Names,
     policy::{Effect, Match, Policy},
-    rule::{Limits, Names, Rule},
+    rule::{Limits, Rule},
 };
 use crate::{
+    http::Secret,
     path::PathScope,
     spelling::{List, Period, Time},
 };
@@ -64,6 +67,8 @@ pub struct Mandate {
     pub max_price_age: Option<Period>,
     /// How long a commit keeps others off its resource, unless its outcome comes sooner.
     pub hold: Option<Period>,
+    /// Credentials that the gateway puts in, of which the session holds placeholders.
+    pub secrets: List<Secret>,
     /// Parameters that receipts hold in the clear.
     pub record: List<String>,
 }
@@ -119,18 +124,32 @@ impl Mandate {
         self.prohibited.0.append(&mut part.prohibited.0);
         self.deny_read.0.append(&mut part.deny_read.0);
         self.deny_write.0.append(&mut part.deny_write.0);
+        self.secrets.0.append(&mut part.secrets.0);
         self.required_credentials.0.append(&mut part.required_credentials.0);
-        let only_rules = "an included file holds only include, allow, review, prohibited, denyRead, denyWrite and requiredCredentials";
+        let only_rules = "an included file holds only include, allow, review, prohibited, denyRead, denyWrite, secrets and requiredCredentials";
         (Self { schema: None, ..part } == Self::default()).then_some(()).ok_or(only_rules.into())
     }
 
-    /// Puts the node's list in place of [`APPROVED_ADAPTERS`].
-    pub fn name_adapters(&mut self, adapters: &[String]) {
+    /// Puts the node's list in place of [`APPROVED_ADAPTERS`], and allows each of the `declared`
+    /// adapters that is the venue of an action which may happen.
+    pub fn name_adapters<'a>(
+        &mut self,
+        approved: &[String],
+        declared: impl Iterator<Item = &'a String>,
+    ) {
         let rules = [&mut self.allow, &mut self.review, &mut self.prohibited]
             .into_iter()
             .flat_map(|rules| &mut rules.0);
         for venues in rules.map(|rule| &mut rule.venues).chain([&mut self.venues]).flatten() {
-            venues.replace(APPROVED_ADAPTERS, adapters);
+            venues.replace(APPROVED_ADAPTERS, approved);
         }
+        let rules = || self.allow.iter().chain(self.review.iter());
+        let is_implied = |name: &&String| {
+            let mut lists = rules().map(|rule| &rule.venues).chain([&self.venues]).flatten();
+            lists.any(|venues| venues.exact().contains(*name))
+                && !rules().any(|rule| rule.adapter.contains(name))
+        };
+        let adapter = List(declared.filter(is_implied).cloned().collect());
+        self.allow.0.extend((!adapter.is_empty()).then(|| Rule { adapter, ..Rule::default() }));
     }
 }

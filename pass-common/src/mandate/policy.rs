@@ -9,11 +9,13 @@ use ipnet::IpNet;
 use jiff::{Timestamp, civil::Date, tz::TimeZone};
 use serde::{Deserialize, Serialize};
 
-use super::{Mandate, Rule, rule::climbs};
+use super::{Mandate, Rule, names::climbs};
 use crate::{
     action::{Action, Destination, ListenPort, Transport},
     canonical::Digest,
     host::{Host, Pattern},
+    http::{HttpScope, Origin},
+    spelling::fold,
     tool::Facts,
 };
 
@@ -57,7 +59,26 @@ pub struct Match<'a> {
     pub rule: &'a Rule,
     /// The one of the rule's scopes that covers the action, unless that is a tool's.
     pub scope: Option<&'a Action>,
-    pub needs_verifier: bool,
+}
+
+impl Match<'_> {
+    /// What the rule's uses are counted under, for an action of this name.
+    pub fn key(&self, name: &str) -> Digest {
+        self.scope.map_or_else(|| self.rule.key(name), |scope| Digest::of(scope.to_string()))
+    }
+
+    /// As a rule for review: whether a rule that allows `narrow`, inside it, is an exception.
+    pub fn yields_to(&self, narrow: &Action) -> bool {
+        match (self.scope, narrow) {
+            (Some(Action::Http(own)), Action::Http(narrow)) => own.yields_to(narrow),
+            (own, _) => own.is_some_and(|own| own != narrow && own.covers(narrow)),
+        }
+    }
+
+    /// What the start of the rule's `ttl` is kept under.
+    pub fn clock(&self) -> Digest {
+        self.key("")
+    }
 }
 
 impl TryFrom<Mandate> for Policy {
@@ -114,16 +135,38 @@ impl TryFrom<Mandate> for Policy {
 impl Policy {
     /// The rules that cover a kernel action, narrowest first.
     pub fn matches<'a>(&'a self, action: &Action) -> impl Iterator<Item = Match<'a>> {
-        let entries =
-            self.keys_covering(action).into_iter().filter_map(|key| self.index.get(&key)).flatten();
-        entries
-            .filter(|entry| entry.scope.as_ref().is_some_and(|scope| scope.covers(action)))
-            .map(|entry| self.found(entry))
+        let covers = move |found: &Match| match (found.effect, found.scope, action) {
+            (Effect::Review, Some(Action::Http(rule)), Action::Http(pass)) => rule.speaks_of(pass),
+            (Effect::Prohibit, Some(Action::Http(rule)), Action::Http(pass)) => {
+                rule.speaks_of(pass) && !rule.is_conditional()
+            }
+            (_, scope, _) => scope.is_some_and(|scope| scope.covers(action)),
+        };
+        self.filed_under(action).filter(covers)
+    }
+
+    /// The rules that take some of an origin's requests out of whatever pass covers them.
+    pub fn carved_from<'a>(
+        &'a self,
+        origin: &Origin,
+    ) -> impl Iterator<Item = (Effect, &'a HttpScope)> + use<'a> {
+        self.filed_under(&Action::Net(origin.destination())).filter_map(|found| match found.scope {
+            Some(Action::Http(scope)) if found.effect != Effect::Allow => {
+                Some((found.effect, &**scope))
+            }
+            _ => None,
+        })
+    }
+
+    /// Whether a rule of any effect names the adapter.
+    pub fn has_adapter(&self, name: &str) -> bool {
+        self.index.contains_key(&own_key(&Action::Adapter(name.into())))
     }
 
     /// The rules for a tool action's name that may speak of its assets.
     pub fn tool_matches<'a>(&'a self, facts: &Facts) -> impl Iterator<Item = Match<'a>> {
-        let assets = || facts.assets.iter().map(String::as_str);
+        let folded: Vec<_> = facts.assets.iter().map(|asset| fold(asset)).collect();
+        let assets = || folded.iter().map(String::as_str);
         let filed = |key: String| self.index.get(&key).into_iter().flatten();
         let mut entries = Vec::new();
         for name in [&*facts.name, "*"] {
@@ -165,6 +208,12 @@ impl Policy {
         })
     }
 
+    /// The keys of the rules that have a `ttl`. See [`Match::clock`].
+    pub fn clocks(&self) -> impl Iterator<Item = Digest> {
+        let all = self.index.values().flatten().map(|entry| self.found(entry));
+        all.filter(|found| found.rule.ttl.is_some()).map(|found| found.clock())
+    }
+
     /// What a session gets without asking.
     pub fn standing(&self) -> impl Iterator<Item = (&Rule, Action)> {
         let allowed = self.scopes().filter(|(effect, rule, _)| {
@@ -173,7 +222,7 @@ impl Policy {
         let is_overruled = |action: &Action| {
             self.matches(action).any(|found| {
                 found.effect == Effect::Prohibit
-                    || found.effect == Effect::Review && found.scope == Some(action)
+                    || found.effect == Effect::Review && !found.yields_to(action)
             })
         };
         allowed
@@ -198,14 +247,14 @@ impl Policy {
         self.zone.to_datetime(time).date()
     }
 
+    fn filed_under<'a>(&'a self, action: &Action) -> impl Iterator<Item = Match<'a>> + use<'a> {
+        let entries = self.keys_covering(action).into_iter().filter_map(|key| self.index.get(&key));
+        entries.flatten().map(|entry| self.found(entry))
+    }
+
     fn found<'a>(&'a self, entry: &'a Entry) -> Match<'a> {
         let (effect, rule) = &self.rules[entry.rule];
-        Match {
-            effect: *effect,
-            rule,
-            scope: entry.scope.as_ref(),
-            needs_verifier: rule.verifier == Some(true),
-        }
+        Match { effect: *effect, rule, scope: entry.scope.as_ref() }
     }
 
     fn index_rule(&mut self, index: usize) {
@@ -214,9 +263,9 @@ impl Policy {
             self.named.extend((*effect != Effect::Prohibit).then_some(name));
             self.index.entry(key).or_default().push(Entry { rule: index, scope });
         };
-        for name in rule.action.iter().map(|name| name.to_lowercase()) {
-            match &rule.assets {
-                Some(assets) if assets.has_starts() => {
+        for name in rule.action.iter().map(|name| fold(name)) {
+            match rule.assets.as_ref().map(|assets| &assets.folded) {
+                Some(assets) if !assets.starts.is_empty() => {
                     // An asset with a `..` meets every rule that narrows by starts.
                     let climbing = (*effect != Effect::Allow).then_some("..");
                     let starts = assets.starts.iter().chain(&assets.exact).map(String::as_str);
@@ -233,11 +282,13 @@ impl Policy {
             }
         }
         for scope in rule.kernel_actions() {
-            if let Action::Net(Destination { host: Host::Block(block), .. }) = &scope {
+            if let Some(Host::Block(block)) = scope.host() {
                 self.prefix_lengths.insert(block.prefix_len());
             }
-            // A path inside a granted tree is protected, but a program's arguments cannot be.
-            let is_marked = scope.path().is_some() && rule.args.is_none() && rule.sha256.is_none();
+            // A path inside a granted tree is protected, and the gateway judges each request. A
+            // program's arguments cannot be set apart.
+            let is_marked = scope.path().is_some() && rule.args.is_none() && rule.sha256.is_none()
+                || matches!(scope, Action::Http(_));
             self.exceptions
                 .extend((*effect != Effect::Allow && !is_marked).then(|| (*effect, scope.clone())));
             add(scope.category().into(), own_key(&scope), Some(scope));
@@ -258,6 +309,9 @@ impl Policy {
                     .map(|wider| net_key(destination, &Host::Block(wider.trunc())))
                     .collect()
             }
+            Action::Http(scope) => {
+                self.keys_covering(&Action::Net(scope.request.origin.destination()))
+            }
             Action::Listen(_) => vec![own_key(action), own_key(&Action::Listen(ListenPort(None)))],
             _ => match action.path() {
                 // A prefix is filed under its directory, as `DIR/*`.
@@ -275,6 +329,7 @@ impl Policy {
 fn own_key(action: &Action) -> String {
     match (action, action.path()) {
         (Action::Net(destination), _) => net_key(destination, &destination.host),
+        (Action::Http(scope), _) => own_key(&Action::Net(scope.request.origin.destination())),
         (_, Some(path)) if path.prefix().is_some() => {
             std::path::Path::new(path.as_str()).with_file_name("*").to_string_lossy().into()
         }
@@ -288,15 +343,11 @@ fn net_key(Destination { transport, port, .. }: &Destination, host: &Host) -> St
 }
 
 fn tool_key(name: &str, asset: &str) -> String {
-    format!("tool {name}\0{}", asset.to_ascii_lowercase())
+    format!("tool {name}\0{asset}")
 }
 
 fn start_key(name: &str, start: &str) -> String {
-    if start.is_empty() {
-        tool_key(name, "")
-    } else {
-        format!("start {name}\0{}", start.to_ascii_lowercase())
-    }
+    if start.is_empty() { tool_key(name, "") } else { format!("start {name}\0{start}") }
 }
 
 impl PartialEq for Policy {

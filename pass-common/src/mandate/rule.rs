@@ -1,15 +1,19 @@
 //! One rule of a mandate, with its own bounds.
 
-use std::{collections::BTreeSet, fmt};
+use std::fmt;
 
 use serde::{
     Deserialize, Deserializer, Serialize, Serializer,
     de::{self, value::MapAccessDeserializer},
 };
 
+use super::Names;
 use crate::{
     action::{Action, Destination, ListenPort, UnixSocket},
     canonical::Digest,
+    dns::DnsQuery,
+    fields::Fields,
+    http::{BodyRule, Constraints, Headers, HttpScope, Line},
     pass::UNLIMITED,
     path::{PathScope, Program},
     spelling::{Amount, List, Period, Size},
@@ -31,6 +35,14 @@ pub struct Rule {
     pub exec: List<PathScope>,
     pub args: Option<Vec<String>>,
     pub sha256: Option<Digest>,
+    pub http: List<Line>,
+    pub query: Option<Fields>,
+    pub headers: Option<Headers>,
+    pub body: Option<BodyRule>,
+    pub fields: Option<Fields>,
+    pub upgrade: Option<String>,
+    pub dns: List<DnsQuery>,
+    pub adapter: List<String>,
     /// Names of tool actions, or `*`.
     pub action: List<String>,
 
@@ -45,6 +57,9 @@ pub struct Rule {
 
     pub assets: Option<Names>,
     pub venues: Option<Names>,
+    pub arguments: Option<Fields>,
+    /// The digest that an MCP server must list for the tool.
+    pub schema: Option<Digest>,
     pub limits: Option<Limits>,
     /// False for an action that moves nothing, and so needs to state no value.
     #[serde(alias = "has_value")]
@@ -74,67 +89,8 @@ pub struct Limits {
     pub aggregate_key: Option<String>,
 }
 
-/// Exact names, and starts of names that end in `*`.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(from = "List<String>")]
-pub struct Names {
-    pub(super) exact: BTreeSet<String>,
-    pub(super) starts: BTreeSet<String>,
-}
-
-pub(super) fn climbs(name: &str) -> bool {
-    name.split(['/', '\\']).any(|part| part == "..")
-}
-
-impl Names {
-    pub fn contains(&self, name: &str) -> bool {
-        // A start does not reach past a `..`, which many resources would follow back out.
-        let may_start = || !self.starts.is_empty() && (self.starts.contains("") || !climbs(name));
-        let ends = name.char_indices().map(|(index, _)| index).chain([name.len()]);
-        self.exact.contains(name)
-            || may_start() && ends.take(512).any(|end| self.starts.contains(&name[..end]))
-    }
-
-    /// For rules that narrow: a service may ignore letter case, and a name with a `..` could lead
-    /// under any start.
-    pub fn may_contain(&self, name: &str) -> bool {
-        let begins = |start: &String| {
-            name.get(..start.len()).is_some_and(|head| head.eq_ignore_ascii_case(start))
-        };
-        self.exact.iter().any(|exact| exact.eq_ignore_ascii_case(name))
-            || self.starts.iter().any(begins)
-            || self.has_starts() && climbs(name)
-    }
-
-    pub(super) fn has_starts(&self) -> bool {
-        !self.starts.is_empty()
-    }
-
-    pub(super) fn replace(&mut self, name: &str, others: &[String]) {
-        if self.exact.remove(name) {
-            self.exact.extend(others.iter().cloned());
-        }
-    }
-}
-
-impl From<List<String>> for Names {
-    fn from(List(names): List<String>) -> Self {
-        let starts =
-            names.iter().filter_map(|name| name.strip_suffix('*')).map(Into::into).collect();
-        Self { starts, exact: names.into_iter().filter(|name| !name.ends_with('*')).collect() }
-    }
-}
-
-impl Serialize for Names {
-    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        out.collect_seq(
-            self.exact.iter().cloned().chain(self.starts.iter().map(|start| format!("{start}*"))),
-        )
-    }
-}
-
 impl Rule {
-    /// A rule for just this, with no bounds. Streams and devices are no rule's business.
+    /// A rule for just this, with no bounds. What only base passes are for is no rule's business.
     pub fn naming(action: Action) -> Self {
         let mut rule = Self::default();
         match action {
@@ -147,12 +103,26 @@ impl Rule {
                 (rule.exec, rule.sha256, rule.args) = (List(vec![path]), sha256, args)
             }
             Action::Tool(tool) => rule.action.0.push(tool.name()),
-            Action::Stream(_) | Action::Devices => {}
+            Action::Http(scope) => {
+                let Constraints { query, headers, body, fields, upgrade } = scope.constraints;
+                rule = Self {
+                    http: List(vec![scope.request]),
+                    query,
+                    headers,
+                    body,
+                    fields,
+                    upgrade,
+                    ..rule
+                };
+            }
+            Action::Dns(query) => rule.dns.0.push(query),
+            Action::Adapter(name) => rule.adapter.0.push(name),
+            Action::Stream(_) | Action::Devices | Action::Inspect(_) | Action::Observe => {}
         }
         rule
     }
 
-    /// What the rule names that the kernel enforces.
+    /// What the rule names that the kernel or the gateway enforces.
     pub fn kernel_actions(&self) -> impl Iterator<Item = Action> {
         let program =
             |path| Action::Exec(Program { path, sha256: self.sha256, args: self.args.clone() });
@@ -162,6 +132,27 @@ impl Rule {
             .chain(self.read.iter().cloned().map(Action::Read))
             .chain(self.write.iter().cloned().map(Action::Write))
             .chain(self.exec.iter().cloned().map(program))
+            .chain(self.http.iter().cloned().map(|request| {
+                Action::Http(Box::new(HttpScope { request, constraints: self.constraints() }))
+            }))
+            .chain(self.dns.iter().cloned().map(Action::Dns))
+            .chain(self.adapter.iter().cloned().map(Action::Adapter))
+    }
+
+    fn constraints(&self) -> Constraints {
+        let Self { query, headers, body, fields, upgrade, .. } = self;
+        let (query, headers, fields, upgrade) =
+            (query.clone(), headers.clone(), fields.clone(), upgrade.clone());
+        Constraints { query, headers, body: *body, fields, upgrade }
+    }
+
+    /// Stays the same when only the rule's bounds are amended, so that those refill nothing.
+    pub fn key(&self, name: &str) -> Digest {
+        let arguments = self.arguments.iter().flat_map(serde_json::to_string).collect::<String>();
+        Digest::of(format!(
+            "{name} {:?} {:?} {:?}{arguments}",
+            self.action.0, self.assets, self.venues
+        ))
     }
 
     /// A bound that applies to nothing would give a false sense of safety, so it is a mistake.
@@ -173,17 +164,23 @@ impl Rule {
             || self.venues.is_some()
             || self.limits.is_some()
             || self.has_value.is_some()
+            || self.arguments.is_some()
+            || self.schema.is_some()
             || has_lists;
         if names_tool == names_kernel {
-            Err("a rule names either an action, or any of net, listen, unix, read, write and exec")
+            Err(
+                "a rule names either an action, or any of net, listen, unix, read, write, exec, http, dns and adapter",
+            )
         } else if names_kernel && judges_tools {
             Err(
-                "assets, venues, limits, hasValue, requires and hashed apply to an action; move them to its rule",
+                "assets, venues, arguments, schema, limits, hasValue, requires and hashed apply to an action; move them to its rule",
             )
         } else if self.exec.is_empty() && (self.args.is_some() || self.sha256.is_some()) {
             Err("args and sha256 go with exec")
-        } else if self.bytes.is_some() && self.net.is_empty() && self.listen.is_empty() {
-            Err("bytes goes with net or listen")
+        } else if self.http.is_empty() && self.constraints() != Constraints::default() {
+            Err("query, headers, body, fields and upgrade go with http")
+        } else if self.bytes.is_some() && !self.kernel_actions().any(|action| action.is_metered()) {
+            Err("bytes goes with net, listen, http or adapter")
         } else if self.uses.is_some_and(|uses| !(1..UNLIMITED).contains(&uses)) {
             Err("uses is a whole number from 1")
         } else {
@@ -213,7 +210,10 @@ impl<'de> Deserialize<'de> for Rule {
 
             fn visit_str<E: de::Error>(self, name: &str) -> Result<Rule, E> {
                 // As a name it would match nothing, and a prohibition would silently not hold.
-                if name.starts_with('/') || name.parse::<Destination>().is_ok() {
+                if name.starts_with('/')
+                    || name.contains("://")
+                    || name.parse::<Destination>().is_ok()
+                {
                     return Err(E::custom(format_args!(
                         "{name:?} is not an action's name; write a table such as {{ net = … }} or {{ write = … }}"
                     )));

@@ -12,6 +12,8 @@ use crate::{
     abi::Handle,
     action::Action,
     canonical::Digest,
+    chain::Tip,
+    http::Secret,
     mandate::Policy,
     pass::{Binding, SignedPass},
     path::PathScope,
@@ -61,6 +63,41 @@ records! {
     "receipt" Receipt(Receipt),
     "outcome" Outcome(Outcome),
     "gap" Gap(Gap),
+    "pruning" Pruning(Pruning),
+}
+
+impl Record {
+    /// The session that has caused it and about its length, for the kinds that one can cause at will.
+    pub fn weight(&self) -> Option<(&str, usize)> {
+        const USUAL: usize = 600;
+        let (session, more) = match self {
+            Self::Receipt(receipt) => {
+                let needs = receipt.needs.as_ref().map_or(0, |_| receipt.target.len());
+                (
+                    receipt.session.as_ref()?,
+                    receipt.target.len() + needs + receipt.detail.as_ref().map_or(0, String::len),
+                )
+            }
+            Self::Pass(admission) if admission.lease.is_some() => {
+                (&admission.session, 2 * admission.signed.as_str().len())
+            }
+            Self::Review(item) => (&item.session, item.action.to_string().len()),
+            Self::Outcome(outcome) => (&outcome.session, 0),
+            Self::Session(change) => match &change.change {
+                Change::Updated(update) => (&change.session, 300 * update.tool_schemas.len()),
+                _ => return None,
+            },
+            _ => return None,
+        };
+        Some((session, USUAL + more))
+    }
+}
+
+/// The log is about to lose its records up to this one, which were all written by `until`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Pruning {
+    pub through: Tip,
+    pub until: Timestamp,
 }
 
 /// What the kernel enforces for a session.
@@ -111,6 +148,38 @@ pub struct Opening {
     /// The `run` command that the session belongs to, if the daemon made the cgroup for one.
     pub runner: Option<u32>,
     pub protected: Protected,
+    /// What would be denied is recorded, and happens.
+    #[serde(default)]
+    pub observing: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub container: Option<Container>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub secrets: Vec<Secret>,
+    #[serde(default)]
+    pub trust: Trust,
+}
+
+impl Opening {
+    /// A process that sees the files and the network as the session's own do, and outlasts them.
+    pub fn insider(&self) -> Option<u32> {
+        self.runner.or(self.container.as_ref().map(|container| container.pid))
+    }
+}
+
+/// Where the daemon publishes a session's CA, and the bundles that it adds it to.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Trust {
+    pub directory: std::path::PathBuf,
+    pub bundles: Vec<std::path::PathBuf>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Container {
+    pub id: String,
+    /// Its first process, whose view of the files gives the session's paths their meaning.
+    pub pid: u32,
 }
 
 /// What a session is kept from, besides the defaults and what its mandate says.
@@ -134,6 +203,9 @@ pub struct Update {
     pub epoch: Option<String>,
     /// The digest of each tool's schema, by the tool's name.
     pub tool_schemas: BTreeMap<String, String>,
+    /// The adapter at which a server has listed those tools, if one has.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub listed_at: Option<String>,
 }
 
 /// A session gets its mandate, or an amended one.
@@ -142,6 +214,9 @@ pub struct Attachment {
     pub session: Text,
     pub mandate: Arc<Policy>,
     pub boot_ns: u64,
+    /// What was revoked in the session may be granted again, and each `ttl` starts anew.
+    #[serde(default)]
+    pub reinstates: bool,
 }
 
 /// A suspended mandate is in force again.
@@ -219,6 +294,17 @@ pub struct Lease {
     pub renew_until_boot_ns: Option<u64>,
     /// A base pass lasts until its session closes, unless it is revoked by its own id.
     pub base: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tool: Option<ToolTerms>,
+}
+
+/// What the gateway must know of a tool's pass, which it spends without being shown it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ToolTerms {
+    /// It counts as an approval.
+    pub is_vouched: bool,
+    pub schema: Option<String>,
+    pub shared: Option<Digest>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -241,6 +327,8 @@ pub enum Revoked {
     Identity(String),
     /// The credential with this id, and the grants that rest on it.
     Credential(String),
+    /// The approvals of this public key, and the passes that they minted.
+    Approver(String),
     /// The mandate with this id, until it is resumed.
     Suspension(String),
     /// The mandate with this id, for good.

@@ -5,13 +5,16 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::{Mode, Text};
-use crate::{abi::Handle, action::Action, canonical::Digest, reason::Reason, spelling::Amount};
+use crate::{
+    abi::Handle, action::Action, canonical::Digest, http::Request, reason::Reason, spelling::Amount,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Gate {
     Kernel,
     Resolver,
+    Gateway,
     Api,
 }
 
@@ -28,6 +31,8 @@ pub enum CommitResult {
 pub enum BoundBy {
     Address,
     Sni,
+    /// The gateway dialled the host that the request named.
+    Host,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -68,6 +73,16 @@ pub struct Receipt {
     /// Whether that grant is a base pass.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub base: bool,
+    /// No pass allowed it, and it happened because the session only observes.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub observed: bool,
+    /// The fingerprint of the action that an adapter derived.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub derived_hash: Option<Digest>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub query_sha256: Option<Digest>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub body_sha256: Option<Digest>,
     /// A grant that got back the use which it had paid for the same connection.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub released: Option<Handle>,
@@ -114,12 +129,27 @@ impl Receipt {
             bound_by: None,
             grant: None,
             base: false,
+            observed: false,
+            derived_hash: None,
+            query_sha256: None,
+            body_sha256: None,
             released: None,
             review_id: None,
             charges: None,
             recorded: BTreeMap::new(),
             ring_position: None,
         }
+    }
+
+    pub fn describe(&mut self, request: &Request) {
+        (self.query_sha256, self.body_sha256) =
+            (request.line.query.digest(), request.body_digest());
+        self.bound_by = Some(BoundBy::Host);
+    }
+
+    /// Makes a denial the receipt of the same action under an observer's grant.
+    pub fn observe(self, grant: Handle) -> Self {
+        Self { commit_result: CommitResult::Committed, observed: true, grant: Some(grant), ..self }
     }
 
     /// What an outcome is bound to: the hash of the minimum receipt's members, as a JSON list.
@@ -175,7 +205,7 @@ pub struct Hold {
     pub until_boot_ns: u64,
 }
 
-/// What came of a commit, as the harness reports it afterwards.
+/// What came of a commit, as the harness or the gateway reports it afterwards.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Outcome {
     pub session: Text,
@@ -184,4 +214,9 @@ pub struct Outcome {
     pub receipt_digest: Digest,
     pub status: String,
     pub result_sha256: Option<Digest>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub http_status: Option<u16>,
+    /// Another outcome may follow, as after the gateway's `sent`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub interim: bool,
 }

@@ -95,7 +95,10 @@ impl State {
             Revoked::Suspension(id) | Revoked::Withdrawal(id) => matching(&|session| {
                 session.policy.as_ref().and_then(|policy| policy.mandate.id()).as_ref() == Some(id)
             }),
-            Revoked::Pass(_) | Revoked::Fingerprint(_) | Revoked::Credential(_) => Vec::new(),
+            Revoked::Pass(_)
+            | Revoked::Fingerprint(_)
+            | Revoked::Credential(_)
+            | Revoked::Approver(_) => Vec::new(),
         }
     }
 
@@ -104,7 +107,10 @@ impl State {
         let matching = |matches: &dyn Fn(&Grant) -> bool| {
             self.grants
                 .iter()
-                .filter(|(_, grant)| matches(grant))
+                // To end an inspection would be to allow more.
+                .filter(|(_, grant)| {
+                    matches(grant) && !matches!(grant.lease.action, Action::Inspect(_))
+                })
                 .map(|(handle, _)| *handle)
                 .collect()
         };
@@ -114,6 +120,11 @@ impl State {
             Revoked::Credential(id) => {
                 matching(&|grant| !grant.is_for_tool() && grant.credentials.contains(id))
             }
+            Revoked::Approver(key) => matching(&|Grant { lease, .. }| {
+                let review =
+                    || self.sessions.get(&lease.session)?.reviews.get(lease.review.as_ref()?);
+                review().is_some_and(|review| review.rests_on(key))
+            }),
             _ => self
                 .sessions_under(revoked)
                 .into_iter()
@@ -154,6 +165,13 @@ impl State {
         let Some(session) = self.sessions.get_mut(&lease.session) else { return };
         self.serial = handle.serial();
         session.grants.insert(*handle);
+        match &lease.action {
+            Action::Tool(_) => session.tool_grants.extend([*handle]),
+            Action::Adapter(name) => session.adapters.extend([name.clone()]),
+            Action::Inspect(origin) => session.inspected.extend([(*handle, origin.clone())]),
+            Action::Observe => session.observer = Some(*handle),
+            _ => {}
+        }
         session.base_grants += usize::from(lease.base);
         self.base_grants += usize::from(lease.base);
         if let Some(key) = lease.shared {
@@ -190,7 +208,7 @@ impl State {
             if let (Revoked::Pass(_), Some(session)) =
                 (revoked, self.sessions.get_mut(&grant.lease.session))
             {
-                session.revoked_rules.extend(grant.lease.rule);
+                session.revoked_rules.insert(grant.lease.rule.unwrap_or(grant.lease.action_hash));
                 session.reviews.retain(|id, _| Some(id) != grant.lease.review.as_ref());
             }
         }
@@ -223,6 +241,11 @@ impl State {
             Revoked::Credential(id) => self.revoked_credentials.extend([id]),
             Revoked::Suspension(id) => _ = self.mandates.entry(id).or_insert(Standing::Suspended),
             Revoked::Withdrawal(id) => self.mandates.extend([(id, Standing::Withdrawn)]),
+            Revoked::Approver(key) => {
+                for session in self.sessions.values_mut() {
+                    session.reviews.retain(|_, review| !review.rests_on(&key));
+                }
+            }
             Revoked::Session(_) | Revoked::Epoch(_) => {}
         }
     }
@@ -238,6 +261,9 @@ impl State {
         }
         let Some(session) = self.sessions.get_mut(&lease.session) else { return };
         session.grants.remove(grant);
+        session.tool_grants.remove(grant);
+        session.inspected.remove(grant);
+        session.observer.take_if(|observer| observer == grant);
         session.base_grants -= usize::from(lease.base);
         if let Some([uses, bytes]) = lease.rule.and_then(|rule| session.drawn.get_mut(&rule)) {
             (*uses, *bytes) = (

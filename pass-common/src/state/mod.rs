@@ -108,16 +108,29 @@ impl State {
             let pass = grant.pass_with(nonce);
             (receipt.pass_id, receipt.nonce) =
                 (Some(pass.pass_id.clone()), Some(pass.nonce.clone()));
-            (receipt.action_hash, receipt.base) = (Some(grant.lease.action_hash), grant.lease.base);
+            (receipt.action_hash, receipt.base) =
+                (Some(grant.lease.action_hash), grant.lease.base && !receipt.observed);
         }
     }
 
     pub fn apply(&mut self, time: Timestamp, record: &Record) {
+        if let Some((session, len)) = record.weight() {
+            self.change(session, |session| {
+                *session.logged.entry(hour(time)).or_default() += len as u64;
+                session.logged_in_all += len as u64;
+            });
+        }
         match record {
+            Record::Pruning(Pruning { until, .. }) => {
+                for session in self.sessions.values_mut() {
+                    session.logged = session.logged.split_off(&hour(*until));
+                    session.logged_in_all = session.logged.values().sum();
+                }
+            }
             Record::Start(start) => self.start(start),
             Record::Session(change) => self.change_session(change),
-            Record::Mandate(Attachment { session, mandate, boot_ns }) => {
-                self.change(session, |session| session.attach(mandate.clone(), *boot_ns))
+            Record::Mandate(attached) => {
+                self.change(&attached.session, |session| session.attach(attached))
             }
             Record::Resumption(Resumption { mandate }) => self
                 .mandates
@@ -139,21 +152,15 @@ impl State {
                 session.reviews.retain(|_, review| {
                     time < review.item.expires_at || review.status(time) == Status::Approved
                 });
-                let review = Review {
-                    item: (**item).clone(),
-                    approvers: BTreeSet::new(),
-                    has_verifier: false,
-                    decision: None,
-                    pass: None,
-                };
-                session.reviews.insert(item.id.clone(), review);
+                session.reviews.insert(item.id.clone(), Review::new((**item).clone()));
             }),
             Record::Approval(approval) => {
-                self.change(&approval.session, |session| session.rule_on(approval))
+                self.change(&approval.session, |session| session.rule_on(time, approval))
             }
             Record::Revocation(Revocation { revoked }) => self.revoke(time, revoked),
             Record::Lease(settlement) => self.settle(settlement),
             Record::Receipt(receipt) => self.count(receipt),
+            Record::Outcome(outcome) if outcome.interim => {}
             Record::Outcome(outcome) => self.release(outcome),
             Record::Gap(gap) => self.metrics.unrecorded += gap.count.unwrap_or(0),
         }
@@ -231,7 +238,10 @@ impl State {
         }
         let session = receipt.session.as_deref().unwrap_or_default();
         if committed {
-            self.metrics.committed += u64::from(!receipt.base);
+            self.metrics.committed += u64::from(!receipt.base && !receipt.observed);
+            if receipt.observed {
+                self.change(session, |session| session.note_denial(receipt));
+            }
             return receipt
                 .charges
                 .iter()
@@ -270,7 +280,10 @@ impl State {
             rule.iter().for_each(|rule| session.drawn.entry(*rule).or_default()[0] += 1);
             session.awaited.insert(
                 receipt.receipt_sequence,
-                (receipt.minimum_digest(), hold.map(|hold| hold.key)),
+                (
+                    (receipt.gate == Gate::Api).then(|| receipt.minimum_digest()),
+                    hold.map(|hold| hold.key),
+                ),
             );
             if session.awaited.len() > Session::AWAITED {
                 session.awaited.pop_first();
@@ -289,4 +302,8 @@ impl State {
             self.holds.remove(&key);
         }
     }
+}
+
+fn hour(time: Timestamp) -> i64 {
+    time.as_second().div_euclid(3600)
 }

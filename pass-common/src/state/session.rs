@@ -12,10 +12,12 @@ use crate::{
     abi::Handle,
     action::Action,
     canonical::Digest,
+    http::Origin,
     mandate::Policy,
     reason::Reason,
-    record::{Opening, Receipt, Text, Update},
-    review::{Approval, Decision, Review},
+    record::{Attachment, Opening, Receipt, Text, Update},
+    review::{Approval, Decision, Review, Status},
+    spelling::fold,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -32,20 +34,40 @@ pub struct Session {
     pub revoked_at: Option<Timestamp>,
     pub grants: BTreeSet<Handle>,
     pub base_grants: usize,
+    #[serde(default)]
+    pub tool_grants: BTreeSet<Handle>,
+    /// The adapters that its mandate or its passes have named.
+    #[serde(default)]
+    pub adapters: BTreeSet<String>,
+    /// The origins whose connections go to the gateway, with the grant that sends each there.
+    #[serde(default)]
+    pub inspected: BTreeMap<Handle, Origin>,
+    /// The base grant of a session that only observes.
+    pub observer: Option<Handle>,
 
     pub policy: Option<Arc<Policy>>,
-    pub mandate_boot_ns: u64,
+    /// When the session first had each rule that has a `ttl`, on the boot clock.
+    #[serde(default)]
+    pub rule_starts: BTreeMap<Digest, u64>,
     /// Uses and bytes that are spent or leased under each rule.
     pub drawn: BTreeMap<Digest, [u64; 2]>,
-    /// Its passes were revoked, so whatever it asks for goes to review, until it is amended.
+    /// Its passes were revoked, so whatever it asks for goes to review, until it is reinstated.
     pub is_distrusted: bool,
-    /// The same for single rules.
+    /// The same for single rules, and for the fingerprints of tool actions.
     pub revoked_rules: BTreeSet<Digest>,
     pub tool_schemas: BTreeMap<String, String>,
+    /// By [`Session::schema_key`]: the digest that was first listed or last accepted, and the latest.
+    #[serde(default)]
+    pub seen_schemas: BTreeMap<String, [Digest; 2]>,
+    /// About how many bytes of the log are its own, by the hour in which they were written.
+    #[serde(default)]
+    pub(super) logged: BTreeMap<i64, u64>,
+    #[serde(default)]
+    pub(super) logged_in_all: u64,
     pub reviews: BTreeMap<String, Review>,
-    /// The latest [`Session::AWAITED`] API commits that have no outcome, each with the digest of
-    /// its minimum receipt and any resource that it holds.
-    pub awaited: BTreeMap<u64, (Digest, Option<Digest>)>,
+    /// The latest [`Session::AWAITED`] tool actions that have no outcome, each with any resource that
+    /// it holds and, if the outcome is the harness's to report, the digest of its minimum receipt.
+    pub awaited: BTreeMap<u64, (Option<Digest>, Option<Digest>)>,
 
     /// The first [`Session::DENIALS`] distinct denials, in order.
     pub denials: Vec<Denial>,
@@ -88,17 +110,33 @@ impl Session {
             revoked_at: None,
             grants: BTreeSet::new(),
             base_grants: 0,
+            tool_grants: BTreeSet::new(),
+            adapters: BTreeSet::new(),
+            inspected: BTreeMap::new(),
+            observer: None,
+            seen_schemas: BTreeMap::new(),
             policy: None,
-            mandate_boot_ns: 0,
+            rule_starts: BTreeMap::new(),
             drawn: BTreeMap::new(),
             is_distrusted: false,
             revoked_rules: BTreeSet::new(),
             tool_schemas: BTreeMap::new(),
+            logged: BTreeMap::new(),
+            logged_in_all: 0,
             reviews: BTreeMap::new(),
             awaited: BTreeMap::new(),
             denials: Vec::new(),
             other_denials: 0,
         }
+    }
+
+    pub fn schema_key(venue: &str, tool: &str) -> String {
+        format!("{venue:?} {}", fold(tool))
+    }
+
+    /// About how much of the log that remains is about what it did and asked for, uncompressed.
+    pub fn logged(&self) -> u64 {
+        self.logged_in_all
     }
 
     pub fn approvals_needed(&self) -> usize {
@@ -134,26 +172,49 @@ impl Session {
         binding.state_digest = update.state_digest.clone().or(binding.state_digest.take());
         binding.epoch = update.epoch.clone().or(binding.epoch.take());
         self.opening.predicates.extend(update.predicates.clone());
-        self.tool_schemas.extend(
-            update.tool_schemas.iter().map(|(tool, digest)| (tool.to_lowercase(), digest.clone())),
-        );
+        for (tool, digest) in &update.tool_schemas {
+            self.tool_schemas.insert(fold(tool), digest.clone());
+            let Some((venue, digest)) = update.listed_at.as_ref().zip(digest.parse().ok()) else {
+                continue;
+            };
+            let key = Self::schema_key(venue, tool);
+            let [_, latest] = self.seen_schemas.entry(key.clone()).or_insert([digest; 2]);
+            // What was approved was approved for the tool as it was.
+            if std::mem::replace(latest, digest) != digest {
+                self.reviews.retain(|_, review| schema_key_of(review).as_ref() != Some(&key));
+            }
+        }
     }
 
-    pub(super) fn attach(&mut self, policy: Arc<Policy>, boot_ns: u64) {
-        self.opening.binding.policy_digest = Some(policy.digest.to_string());
-        (self.mandate_boot_ns, self.is_distrusted) = (boot_ns, false);
-        self.revoked_rules.clear();
-        if self.policy.replace(policy).is_some() {
+    pub(super) fn attach(&mut self, Attachment { mandate, boot_ns, reinstates, .. }: &Attachment) {
+        self.opening.binding.policy_digest = Some(mandate.digest.to_string());
+        if *reinstates {
+            self.is_distrusted = false;
+            self.revoked_rules.clear();
+            self.rule_starts.clear();
+        }
+        self.adapters.extend(mandate.scopes().filter_map(|(.., scope)| match scope {
+            Action::Adapter(name) => Some(name),
+            _ => None,
+        }));
+        for clock in mandate.clocks() {
+            self.rule_starts.entry(clock).or_insert(*boot_ns);
+        }
+        if self.policy.replace(mandate.clone()).is_some() {
             self.next_generation(None);
         }
     }
 
-    pub(super) fn rule_on(&mut self, approval: &Approval) {
+    pub(super) fn rule_on(&mut self, time: Timestamp, approval: &Approval) {
         if let Some(review) = self.reviews.get_mut(&approval.ruling.review_id) {
-            let decision = approval.ruling.decision;
-            review.decision = Some(review.decision.map_or(decision, |so_far| so_far.min(decision)));
-            review.approvers.extend((decision != Decision::Deny).then(|| approval.key.to_string()));
-            review.has_verifier |= approval.is_verifier;
+            review.count(approval);
+            let accepts_schema = review.item.reason == Reason::ToolSchemaDrift
+                && review.decision == Some(Decision::Session)
+                && review.status(time) == Status::Approved;
+            let seen = schema_key_of(review).and_then(|key| self.seen_schemas.get_mut(&key));
+            if let Some([accepted, latest]) = seen.filter(|_| accepts_schema) {
+                *accepted = *latest;
+            }
         }
     }
 
@@ -181,4 +242,9 @@ impl Session {
             self.other_denials += count;
         }
     }
+}
+
+fn schema_key_of(review: &Review) -> Option<String> {
+    let Action::Tool(tool) = &review.item.action else { return None };
+    Some(Session::schema_key(tool.value()["venue"].as_str()?, &tool.name()))
 }

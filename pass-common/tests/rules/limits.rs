@@ -98,7 +98,16 @@ fn a_prohibited_asset_stays_so_in_another_case_or_wrapping() {
     for asset in [json!("aapl"), json!(["MSFT", "AAPL"]), json!({"id": "AAPL"}), json!("Keys/a")] {
         assert_eq!(act(asset.clone()), ActionNotAllowed, "{asset}");
     }
+    for asset in
+        ["AAPL ", "\tAAPL", "AAPL\u{a0}", "AA\u{200b}PL", "ＡＡＰＬ", " keys/a", "\u{212a}eys/a"]
+    {
+        assert_eq!(act(json!(asset)), ActionNotAllowed, "{asset:?}");
+    }
     assert_eq!(act(json!("MSFT")), Authorized);
+    let mut node = Node::under(&json!({"actions": "*", "prohibited": "BRIDGE"}));
+    for name in ["bridge ", "BR\u{131}DGE", "bri\u{ad}dge"] {
+        assert_eq!(node.act(&json!({"action": name})), ActionNotAllowed, "{name:?}");
+    }
 }
 
 #[test]
@@ -110,4 +119,17 @@ fn a_resource_is_free_again_after_its_outcome_or_its_hold() {
     assert_eq!(node.act(&edit), Authorized);
     node.wait(5);
     assert_eq!(node.act(&edit), Authorized);
+}
+
+#[test]
+fn a_quantity_of_nothing_named_is_not_worth_just_its_value() {
+    let mut node = limited(json!({"perTransaction": 100}));
+    assert_eq!(node.act(&json!({"action": "pay", "quantity": 1000, "value": 1})), EvidenceMissing);
+}
+
+#[test]
+fn an_argument_that_is_no_amount_matters_only_to_limits() {
+    let set = json!({"tool": "pay", "arguments": {"value": "blue"}});
+    assert_eq!(Node::under(&json!({"actions": "pay"})).act(&set), Authorized);
+    assert_eq!(limited(json!({"daily": 1})).act(&set), InvalidExecutionContext);
 }

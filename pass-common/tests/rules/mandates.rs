@@ -15,7 +15,7 @@ const TRADING: &str = r#"{"actor": "agent", "subject": "fund", "assets": ["AAPL"
 #[test]
 fn the_trading_mandate_loads_and_enforces() {
     let (mut node, mut mandate) = (Node::new(), Mandate::parse(TRADING).unwrap());
-    mandate.name_adapters(&["broker".into()]);
+    mandate.name_adapters(&["broker".into()], [].into_iter());
     node.attach(mandate.try_into().unwrap());
     let order = |action: &str, asset: &str, venue: &str, value: f64| json!({"action": action, "asset": asset, "venue": venue, "value": value});
     let good = order("BUY", "AAPL", "broker", 2500.0);

@@ -7,7 +7,7 @@ use pass_common::{
     decision::{self, Allowance, Commit, Presentation, Question},
     mandate::{Mandate, Policy},
     pass::{BY_REVIEW, Pass},
-    reason::Reason,
+    reason::{Reason, Refusal},
     record::*,
     review::{Approval, Decision, Item, Ruling},
     spelling::{Amount, parse_amount},
@@ -26,7 +26,7 @@ pub fn tool(action: &Value) -> ToolAction {
     ToolAction::parse(&action.to_string()).unwrap()
 }
 
-fn public(seed: u8) -> PublicKey {
+pub fn public(seed: u8) -> PublicKey {
     PublicKey(key(seed).verifying_key().to_bytes())
 }
 
@@ -39,7 +39,12 @@ impl Node {
 
     pub fn attach(&mut self, policy: Policy) {
         let (session, boot_ns) = (self.session.clone(), self.now.boot_ns);
-        self.record(Record::Mandate(Attachment { session, mandate: Arc::new(policy), boot_ns }));
+        self.record(Record::Mandate(Attachment {
+            session,
+            mandate: Arc::new(policy),
+            boot_ns,
+            reinstates: false,
+        }));
     }
 
     /// The claim is also the credential's id.
@@ -60,16 +65,24 @@ impl Node {
 
     pub fn open_review(&mut self, id: &str, action: &Value, reason: Reason) {
         let action = Action::Tool(tool(action));
-        self.record(Record::Review(Box::new(Item {
-            id: id.into(),
-            session: self.session.clone(),
-            action_hash: action.fingerprint(),
-            action,
-            reason,
-            detail: String::new(),
-            approvals_needed: self.state.sessions[&self.handle].approvals_needed(),
-            expires_at: at(LIFETIME),
-        })));
+        self.review(id, action, &reason.because(""));
+    }
+
+    /// Opens the review that asking for the action would.
+    pub fn refer(&mut self, id: &str, action: &Value) {
+        let action = Action::Tool(tool(action));
+        let question =
+            Question { action: &action, is_indirect: false, review: None, now: self.now };
+        let refusal =
+            decision::preflight(&self.state, &self.state.sessions[&self.handle], &question);
+        self.review(id, action, &refusal.unwrap_err());
+    }
+
+    fn review(&mut self, id: &str, action: Action, refusal: &Refusal) {
+        let approvals = self.state.sessions[&self.handle].approvals_needed();
+        let item =
+            Item::new(id.into(), self.session.clone(), action, refusal, approvals, at(LIFETIME));
+        self.record(Record::Review(item.into()));
     }
 
     pub fn rule(&mut self, id: &str, seed: u8, decision: Decision, is_verifier: bool) {
@@ -82,6 +95,7 @@ impl Node {
             approver: format!("approver-{seed}"),
             key: public(seed),
             is_verifier,
+            is_only_verifier: is_verifier,
         })));
     }
 
@@ -134,9 +148,11 @@ impl Node {
         self.record(Record::Outcome(Outcome {
             session: self.session.clone(),
             receipt_sequence,
-            receipt_digest: self.state.sessions[&self.handle].awaited[&receipt_sequence].0,
+            receipt_digest: self.state.sessions[&self.handle].awaited[&receipt_sequence].0.unwrap(),
             status: "ok".into(),
             result_sha256: None,
+            http_status: None,
+            interim: false,
         }));
     }
 }

@@ -114,3 +114,28 @@ fn the_node_cannot_sign_away_what_a_commit_rests_on() {
         assert!(check(&bundle(&node, &records), 1).is_err(), "without a {kind}");
     }
 }
+
+#[test]
+fn no_commit_verifies_after_any_revocation_of_what_it_rests_on() {
+    let (mut node, pay) = (
+        Node::under(
+            &json!({"name": "m", "subject": "fund", "requiredCredentials": "KYC", "actions": "pay"}),
+        ),
+        json!({"action": "pay"}),
+    );
+    node.credential("fund", "KYC", 900);
+    assert_eq!(node.act(&pay), Authorized);
+    check(&bundle(&node, &records(&node)), 1).unwrap();
+    for revoked in [
+        Revoked::Fingerprint(crate::node::tool(&pay).fingerprint()),
+        Revoked::Identity("agent".into()),
+        Revoked::Credential("KYC".into()),
+        Revoked::Suspension("m".into()),
+        Revoked::Withdrawal("m".into()),
+    ] {
+        let mut records = records(&node);
+        let revocation = pass_common::record::Revocation { revoked: revoked.clone() };
+        records.insert(records.len() - 1, Record::Revocation(revocation));
+        assert!(check(&bundle(&node, &records), 1).is_err(), "{revoked:?}");
+    }
+}

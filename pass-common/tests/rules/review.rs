@@ -1,9 +1,12 @@
 //! Approvers, verifiers and credentials.
 
-use pass_common::{reason::Reason::*, record::Revoked, review::Decision};
+use pass_common::{action::Action, reason::Reason::*, record::Revoked, review::Decision};
 use serde_json::json;
 
-use crate::support::*;
+use crate::{
+    node::{policy, public, tool},
+    support::*,
+};
 
 #[test]
 fn two_distinct_keys_approve_one_action() {
@@ -29,7 +32,7 @@ fn only_a_verifier_answers_for_a_verifier() {
     {
         let mut node = Node::under(&mandate);
         assert_eq!(node.act(&pay), VerifierRequired, "{mandate}");
-        node.open_review("r", &pay, VerifierRequired);
+        node.refer("r", &pay);
         node.rule("r", 3, Decision::Once, false);
         assert_eq!(node.act_citing("r", &pay), VerifierRequired);
         node.rule("r", 4, Decision::Once, true);
@@ -59,4 +62,56 @@ fn a_grant_ends_with_the_credential_that_it_rests_on() {
     node.revoke(Revoked::Credential("KYC".into()));
     assert!(!node.state.stands(&node.state.grants[&grant]));
     assert_eq!(node.present(&node.pass("q")), Err(CredentialRevoked));
+}
+
+#[test]
+fn a_verifier_alone_clears_no_other_doubt() {
+    let rule = json!({"action": "pay", "verifier": true, "requires": "order", "limits": {"reviewAbove": 5}});
+    for pay in
+        [json!({"action": "pay", "value": 6, "order": 1}), json!({"action": "pay", "value": 1})]
+    {
+        let mut node = Node::under(&json!({"allow": rule}));
+        node.refer("r", &pay);
+        node.rule("r", 4, Decision::Once, true);
+        assert_ne!(node.act_citing("r", &pay), Authorized, "{pay}");
+        node.rule("r", 3, Decision::Once, false);
+        assert_eq!(node.act_citing("r", &pay), Authorized, "{pay}");
+    }
+    let (mut node, small) =
+        (Node::under(&json!({"allow": rule})), json!({"action": "pay", "value": 1, "order": 1}));
+    node.refer("r", &small);
+    node.rule("r", 4, Decision::Once, true);
+    assert_eq!(node.act_citing("r", &small), Authorized);
+}
+
+#[test]
+fn approvals_go_with_their_key() {
+    let (mut node, wipe) = (Node::under(&json!({"review": "wipe"})), json!({"action": "wipe"}));
+    node.refer("r", &wipe);
+    node.rule("r", 3, Decision::Session, false);
+    assert_eq!(node.act_citing("r", &wipe), Authorized);
+    node.revoke(Revoked::Approver(public(3).to_string()));
+    assert!(node.state.grants.values().all(|grant| !node.state.stands(grant)));
+    assert_eq!(node.act_citing("r", &wipe), ReviewRequired);
+}
+
+#[test]
+fn an_amendment_undoes_no_revocation_and_restarts_no_ttl() {
+    let mandate = |other| json!({"allow": [{"action": "pay", "ttl": "1m"}, "read", other]});
+    let ask =
+        |node: &Node, name| node.preflight(&Action::Tool(tool(&json!({"action": name})))).err();
+    let mut node = Node::under(&mandate("a"));
+    node.present(
+        &node.pass_on("p", &terms(Action::Tool(tool(&json!({"action": "read"}))), None, None)),
+    )
+    .unwrap();
+    node.revoke(Revoked::Pass("p".into()));
+    node.wait(59);
+    node.attach(policy(&mandate("b").to_string()).unwrap());
+    assert_eq!([ask(&node, "pay"), ask(&node, "read")], [None, Some(ReviewRequired)]);
+    node.wait(1);
+    assert_eq!(ask(&node, "pay"), Some(BudgetExhausted));
+    node.revoke(Revoked::Session(node.session.clone()));
+    node.attach(policy(&mandate("c").to_string()).unwrap());
+    assert_eq!(ask(&node, "c"), Some(ReviewRequired));
 }

@@ -107,7 +107,6 @@ fn a_bad_destination_names_its_fault() {
         ("https://example.com:443", Transport("https".into())),
         ("tls://192.0.2.7:443", TlsNeedsName),
         ("udp://192.0.2.7:53", Dns),
-        ("example.com:80", PlainHttpByName),
         ("udp://example.com:443", QuicByName),
     ] {
         assert_eq!(given.parse::<Destination>(), Err(fault));

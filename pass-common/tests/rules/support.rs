@@ -65,6 +65,7 @@ impl Node {
                 max_passes_per_session: 1000,
                 free_slot: Some(1),
                 log_has_room: true,
+                session_quota: u64::MAX,
             },
             role: Role::Single,
             session: "".into(),

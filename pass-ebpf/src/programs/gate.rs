@@ -35,7 +35,7 @@ impl Search {
         Self { event: report::event(session, operation), ..Self::zeroed() }
     }
 
-    /// Tries each scope that `next_scope` sets, until a grant commits or it returns false.
+    /// Tries each scope that `next_scope` sets, and then an observer's, until a grant commits.
     /// Says whether one did; if not, the event's outcome is the most telling refusal.
     #[inline(always)]
     pub fn run(
@@ -45,11 +45,13 @@ impl Search {
         next_scope: impl Fn(&mut Self) -> bool,
     ) -> bool {
         self.event.outcome = Outcome::NoPass as u8;
-        self.next = Handle::NONE;
+        (self.next, self.scope.class) = (Handle::NONE, 0);
         sys::repeat(sys::MAX_ROUNDS, self, move |search, _| {
             if search.next == Handle::NONE {
-                if !next_scope(search) {
+                if search.scope.is(ScopeKind::Observed) {
                     return Break(());
+                } else if !next_scope(search) {
+                    search.scope = Scope::observed(search.event.session);
                 }
                 // Linux 6.1 takes a key only from the stack or from a map.
                 match maps::lookup(&maps::SCOPES, &{ search.scope }) {

@@ -16,6 +16,7 @@ use pass_common::{abi::*, hello::Scanner};
 use super::{
     lsm::{PendingExec, Trail},
     net::Flows,
+    sys::{self, Kernel},
 };
 
 const MAPPED: usize = BPF_F_MMAPABLE as usize;
@@ -66,6 +67,9 @@ pub static FLOWS: Storage<Flows, SOCKET, ON_DEMAND> = Storage::new();
 #[btf_map]
 pub static EXECS: Storage<PendingExec, TASK, ON_DEMAND> = Storage::new();
 
+/// The tasks of containers' runtimes.
+#[btf_map]
+pub static RUNTIMES: Storage<u64, TASK, ON_DEMAND> = Storage::new();
 #[btf_map]
 pub static MARKS: HashMap<SessionKey, Mark, MARK_SLOTS, ON_DEMAND> = HashMap::new();
 /// The session that made a terminal, an IPC object, a shared-memory file or a `.git`. What drops
@@ -99,22 +103,29 @@ pub fn current_session() -> Handle {
 }
 
 verified_once! { fn find_session(;) {
-    let Some(control) = control() else { return 0 };
-    let mut levels = control.levels.get();
+    // SAFETY: takes a plain number.
+    session_above(|level| unsafe { helper::bpf_get_current_ancestor_cgroup_id(level) }).0
+}}
+
+/// The session on any of the cgroups that `ancestor` gives, by their level.
+#[inline(always)]
+pub fn session_above(ancestor: impl Fn(i32) -> u64) -> Handle {
+    let mut levels = control().map_or(0, |control| control.levels.get());
     for _ in 0..8 {
         if levels == 0 {
             break;
         }
-        // SAFETY: takes a plain number.
-        let id = unsafe { helper::bpf_get_current_ancestor_cgroup_id((levels & 0xff) as i32) };
-        // The id is 0 if the task's cgroup is not that deep.
-        if id != 0 && let Some(handle) = lookup(&CGROUPS, &id) {
-            return handle.0;
+        // The id is 0 if the cgroup is not that deep.
+        let id = ancestor((levels & 0xff) as i32);
+        if id != 0
+            && let Some(handle) = lookup(&CGROUPS, &id)
+        {
+            return *handle;
         }
         levels >>= 8;
     }
-    0
-}}
+    Handle::NONE
+}
 
 #[inline(always)]
 pub fn lookup<'a, K, V, const N: usize>(
@@ -179,12 +190,22 @@ impl<T, const FLAGS: usize> Storage<T, SOCKET, FLAGS> {
 impl<T> Storage<T, TASK, ON_DEMAND> {
     #[inline(always)]
     pub fn of_current_task<'a>(&self, create: bool) -> Option<&'a mut T> {
-        // SAFETY: only this task reaches its value, which lasts as long as the task.
+        self.of_task(sys::current_task(), create)
+    }
+
+    #[inline(always)]
+    pub fn of_task<'a>(&self, task: Kernel, create: bool) -> Option<&'a mut T> {
+        // SAFETY: the verifier checks that this is a task. Its value lasts as long as it does, and
+        // once the task runs, no other writes to it.
         unsafe {
-            let task = helper::bpf_get_current_task_btf();
-            helper::bpf_task_storage_get(address(self), task, ptr::null_mut(), create.into())
-                .cast::<T>()
-                .as_mut()
+            helper::bpf_task_storage_get(
+                address(self),
+                task.as_ptr(),
+                ptr::null_mut(),
+                create.into(),
+            )
+            .cast::<T>()
+            .as_mut()
         }
     }
 }

@@ -32,6 +32,9 @@ pub fn record(
         Ring::Receipts => maps::address(&maps::RECEIPTS),
         Ring::Denials => maps::address(&maps::DENIALS),
     };
+    if session.is_over_quota.get() != 0 {
+        return Outcome::NoRoom;
+    }
     let len = size_of::<Event>() + text.len();
     let footprint = Ring::footprint(len) as i64;
     let pending = &session.pending[ring as usize];

@@ -7,6 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use pass_common::abi::{FIELDS, Field, Offsets, Process};
 
 pub const EPERM: i32 = 1;
+pub const ENOMEM: i32 = 12;
 pub const EACCES: i32 = 13;
 pub const EXDEV: i32 = 18;
 pub const EPIPE: i32 = 32;
@@ -28,6 +29,15 @@ pub const MAX_ROUNDS: u32 = 1 << 23;
 
 #[unsafe(no_mangle)]
 static OFFSETS: Global<Offsets> = Global::new(Offsets([0; FIELDS.len()]));
+
+#[unsafe(no_mangle)]
+static BUILD: Global<u64> = Global::new(0);
+
+/// The digest of these programs, which the loader fills in.
+#[inline(always)]
+pub fn build() -> u64 {
+    BUILD.load()
+}
 
 #[inline(always)]
 pub fn offset(field: Field) -> u64 {

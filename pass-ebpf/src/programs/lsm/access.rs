@@ -142,10 +142,10 @@ impl Access {
                 trail.release();
                 return EXDEV;
             }
-            outcome = pay(self, trail, self.grant.0);
+            outcome = pay(self, trail, self.grant.0, 1);
         }
         if outcome == COMMITTED && old_grant != self.grant {
-            outcome = pay(self, trail, old_grant.0);
+            outcome = pay(self, trail, old_grant.0, 0);
             // Files that are open for writing have just come under another pass.
             maps::session(self.session)
                 .iter()
@@ -320,11 +320,13 @@ verified_once! {
     fn decide(access: Access, trail: Trail;) { access.decide(trail) }
     fn search_grants(access: Access, trail: Trail; skipped, is_device) { access.search(trail, skipped, is_device != 0) as u64 }
 
-    fn pay(access: Access, trail: Trail; handle) {
+    fn pay(access: Access, trail: Trail; handle, side) {
         let (Some(session), Some(grant)) = (maps::session(access.session), maps::grant(Handle(handle))) else {
             return Outcome::NoPass as u64;
         };
-        gate::commit(&mut trail.search(access.operation).event, session, Handle(handle), grant, Intent::Spend, trail.text()) as u64
+        let event = &mut trail.search(access.operation).event;
+        event.to.port = side;
+        gate::commit(event, session, Handle(handle), grant, Intent::Spend, trail.text()) as u64
     }
 
     pub fn deny_access(access: Access, trail: Trail; outcome, side) {

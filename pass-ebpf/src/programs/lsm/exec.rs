@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use pass_common::abi::*;
 
 use super::{
-    access, confined, owners,
+    access, confined, owners, runtime,
     trail::{Place, Trail},
 };
 use crate::programs::{
@@ -32,6 +32,7 @@ pub struct PendingExec {
 
 // Runs for the file that was asked for, and again for each interpreter behind it.
 hook!(bprm_check_security, |arguments| {
+    runtime::note_exec();
     let Some(session) = confined() else { return 0 };
     let program = arguments.pointer(0);
     let is_first =

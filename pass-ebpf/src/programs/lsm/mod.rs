@@ -5,6 +5,9 @@ macro_rules! hook {
     ($name:ident, $body:expr) => {
         #[aya_ebpf::macros::lsm]
         pub fn $name(context: aya_ebpf::programs::LsmContext) -> i32 {
+            if !$crate::programs::lsm::is_in_charge() {
+                return 0;
+            }
             let body: fn(&$crate::programs::lsm::Arguments) -> i32 = $body;
             $crate::programs::lsm::verdict(body(&$crate::programs::lsm::Arguments(context)))
         }
@@ -12,6 +15,7 @@ macro_rules! hook {
 }
 
 mod owners;
+mod runtime;
 mod trail;
 
 mod access;
@@ -48,13 +52,20 @@ impl Arguments {
     }
 }
 
+/// Around an upgrade two builds are attached, and only one may spend.
+#[inline(always)]
+fn is_in_charge() -> bool {
+    maps::control().is_none_or(|control| control.build.get() == sys::build())
+}
+
 /// Newer kernels want proof that the result is 0 or a negative `errno`.
 #[inline(always)]
 fn verdict(errno: i32) -> i32 {
     if errno == 0 { 0 } else { sys::opaque(-errno as u64) as i32 | !0xff }
 }
 
-/// The session of the running task, unless it has none or only its network is enforced.
+/// The session of the running task, unless it has none, only its network is enforced, or the
+/// task is a container's runtime.
 #[inline(always)]
 fn confined() -> Option<Handle> {
     let handle = maps::current_session();
@@ -62,7 +73,10 @@ fn confined() -> Option<Handle> {
         return None;
     }
     // A slot that is just being filled or cleared confines, too.
-    maps::session(handle).is_none_or(|session| session.network_only.get() == 0).then_some(handle)
+    let is_left_alone = |session: &Session| {
+        session.network_only.get() != 0 || session.is_container.get() != 0 && runtime::is_current()
+    };
+    (!maps::session(handle).is_some_and(is_left_alone)).then_some(handle)
 }
 
 /// Reports something that no pass can allow, and returns `EPERM`.

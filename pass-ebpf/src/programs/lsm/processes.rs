@@ -3,7 +3,7 @@
 use aya_ebpf::helpers::generated as helper;
 use pass_common::abi::*;
 
-use super::{Arguments, access, confined, forbid, forbid_to_all, owners};
+use super::{Arguments, access, confined, forbid, forbid_to_all, owners, runtime};
 use crate::programs::sys::{self, EPERM, Kernel};
 
 hook!(task_kill, |arguments| {
@@ -17,6 +17,10 @@ hook!(task_kill, |arguments| {
 
 // Also guards /proc/PID/mem, environ and fd, process_vm_readv, pidfd_getfd and perf.
 hook!(ptrace_access_check, |arguments| {
+    // Whoever steers the runtime is as unconfined as it is.
+    if runtime::is(arguments.pointer(0)) && confined().is_some() {
+        return EPERM;
+    }
     /// Tools such as `ps` look at every process, and do without.
     const ATTACH: u32 = 2;
     reach(arguments.pointer(0), Operation::Trace, arguments.number(1) & ATTACH == 0)
@@ -31,7 +35,9 @@ hook!(task_movememory, steer);
 // The other way out is writing to a cgroup's files, which `file_open` refuses.
 hook!(task_alloc, |arguments| {
     const CLONE_INTO_CGROUP: u64 = 1 << 33;
-    if arguments.pointer(1).0 & CLONE_INTO_CGROUP == 0 {
+    if !runtime::bequeath(arguments.pointer(0)) {
+        sys::ENOMEM
+    } else if arguments.pointer(1).0 & CLONE_INTO_CGROUP == 0 {
         0
     } else {
         forbid_to_all(Operation::Cgroup)

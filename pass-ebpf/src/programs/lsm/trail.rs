@@ -482,6 +482,7 @@ verified_once! {
         let search = trail.search.get_mut();
         *search = Search::new(trail.session, Operation::Read);
         (search.event.operation, search.event.to.address) = (operation as u8, Address([trail.device, mount_id.into()]));
+        search.event.is_protected = (trail.flags & (Mark::NO_READ | Mark::NO_WRITE) != 0).into();
         sys::identify_current(&mut search.event.process);
         0
     }

@@ -38,6 +38,24 @@ pub fn route(session: Handle, name: u32, address: Address) -> Option<&'static mu
     maps::ROUTES.get_ptr_mut(key).map(|route| unsafe { &mut *route })
 }
 
+verified_once! {
+    /// Gives 1 if TCP to the event's destination goes to the gateway. That a pass said so is enough,
+    /// live or not, or a daemon that is away for long would leave the direct path open.
+    pub fn is_inspected(event: Event;) {
+        let Event { session, to, .. } = *event;
+        if maps::session(session).is_none_or(|session| session.inspects.get() == 0) {
+            return 0;
+        }
+        let has = |scope: Scope| maps::lookup(&maps::SCOPES, &scope).is_some();
+        if has(Scope::block(session, ScopeKind::Inspected, to, 128)) {
+            return 1;
+        }
+        let Some(route) = route(session, stand_in(to.address), to.address) else { return 0 };
+        let mut patterns = route.patterns.iter().take_while(|pattern| **pattern != 0);
+        patterns.any(|id| has(Scope::pattern(session, ScopeKind::Inspected, *id, to.port as u16))).into()
+    }
+}
+
 /// Spends a use for the search's destination. Its `name` is the stand-in that was dialled, or 0.
 ///
 /// With `only_name` other than 0, passes for the address and for other names do not count.

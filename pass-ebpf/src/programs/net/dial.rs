@@ -59,9 +59,10 @@ fn dial<const V6: bool>(call: Call<V6>) -> i32 {
 
     search.event.to = Endpoint { address: tag.asked.address.effective(), port: tag.asked.port };
     let is_api = is_tcp && tag.asked.port == 80 && admit::is_api(tag.asked.address);
-    let for_daemon = is_api || tag.asked.port == DNS_PORT;
+    let for_gateway = is_tcp && admit::is_inspected(&mut search.event) == 1;
+    let for_daemon = is_api || for_gateway || tag.asked.port == DNS_PORT;
     let mut error = if for_daemon {
-        to_daemon(call.0.cast(), is_tcp, &mut search.event)
+        to_daemon(call.0.cast(), is_tcp, for_gateway && !is_api, &mut search.event)
     } else {
         to_real_address(&mut search, tag, is_tcp)
     };
@@ -149,9 +150,10 @@ fn to_real_address(search: &mut Search, tag: &mut Tag, is_tcp: bool) -> i32 {
     0
 }
 
-/// Sends a query to the session's resolver, whichever server it was meant for, or a call to its API.
+/// Sends a query to the session's resolver, whichever server it was meant for, or a connection
+/// to its API or gateway.
 #[inline(never)]
-fn to_daemon(context: *mut c_void, is_tcp: bool, event: &mut Event) -> i32 {
+fn to_daemon(context: *mut c_void, is_tcp: bool, for_gateway: bool, event: &mut Event) -> i32 {
     // SAFETY: the context is the kernel's.
     let id = unsafe { helper::bpf_get_netns_cookie(context) };
     let key = SessionKey { session: event.session, id };
@@ -166,7 +168,12 @@ fn to_daemon(context: *mut c_void, is_tcp: bool, event: &mut Event) -> i32 {
         (true, true) => ports.tcp_v4,
         (true, false) => ports.tcp_v6,
     };
-    event.to = Endpoint { address: event.to.address.loopback(), port: port.into() };
+    let address = if for_gateway {
+        Address::v4(GATEWAY_BASE | event.to.port as u32)
+    } else {
+        event.to.address.loopback()
+    };
+    event.to = Endpoint { address, port: port.into() };
     if port == 0 { sys::ENETUNREACH } else { 0 }
 }
 

@@ -1,9 +1,13 @@
 //! Making and closing a socket.
 
-use aya_ebpf::{macros::cgroup_sock, programs::SockContext};
+use aya_ebpf::{
+    helpers::generated as helper,
+    macros::cgroup_sock,
+    programs::{SkBuffContext, SockContext},
+};
 use pass_common::abi::*;
 
-use super::admit;
+use super::{admit, packet};
 use crate::programs::{maps, report, sys};
 
 const SOCK_STREAM: u32 = 1;
@@ -31,6 +35,22 @@ pub fn sock_create(context: SockContext) -> i32 {
     tag.session = session;
     sys::identify_current(&mut tag.process);
     1
+}
+
+/// Takes in a socket from before the session. A listener is then like any other. Nothing has judged
+/// where the rest lead, so they are destroyed.
+#[inline(never)]
+pub fn adopt(context: &SkBuffContext) {
+    let Some(socket) = packet::socket(context) else { return };
+    // SAFETY: the verifier checks that this is a socket.
+    let ancestor = |level| unsafe { helper::bpf_sk_ancestor_cgroup_id(socket.cast(), level) };
+    let Some(session) = maps::session(maps::session_above(ancestor)) else { return };
+    let Some(tag) = maps::TAGS.get_or_create(socket.cast()) else { return };
+    tag.session = Handle(session.handle.get());
+    if !packet::is_listening(socket) {
+        tag.state = Tag::DEAD;
+        report::alert(session, Alert::DeadSocket);
+    }
 }
 
 /// A socket that closes without ever having had an answer counts against its address.

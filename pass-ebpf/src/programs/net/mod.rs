@@ -29,7 +29,10 @@ pub fn egress(context: SkBuffContext) -> i32 {
         return 1;
     }
     let Some(socket) = packet::socket(&context) else { return 0 };
-    let Some(tag) = maps::TAGS.get(socket.cast()) else { return 0 };
+    let Some(tag) = maps::TAGS.get(socket.cast()) else {
+        lifecycle::adopt(&context);
+        return 0;
+    };
     let allowed = match packet.protocol {
         sys::TCP => stream::send(&context, &packet, tag),
         _ => datagram::send(&context, &packet, tag),
@@ -45,6 +48,9 @@ pub fn ingress(context: SkBuffContext) -> i32 {
         return 1;
     }
     let mut packet = Packet::EMPTY;
+    if maps::TAGS.get(socket.cast()).is_none() {
+        lifecycle::adopt(&context);
+    }
     let Some(tag) = maps::TAGS.get(socket.cast()) else { return 0 };
     let allowed = packet.parse(&context) && stream::knock(&context, &packet, tag);
     sys::opaque(allowed.into()) as i32 & 1

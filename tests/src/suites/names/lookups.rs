@@ -12,7 +12,7 @@ pub fn tests() -> Vec<Test> {
         test(name_without_a_pass_reaches_no_server),
         test(session_in_another_network_namespace_is_served),
         test(denial_names_the_host_and_a_pass_serves_the_retry),
-        test(name_on_port_80_and_any_port_53_are_refused),
+        test(port_53_takes_no_pass),
         test(unresolvable_name_affects_only_its_pass),
         test(wildcard_covers_its_subdomains_and_receipts_their_lookups),
         test(star_covers_public_hosts_only),
@@ -111,12 +111,12 @@ fn denial_names_the_host_and_a_pass_serves_the_retry() {
     assert!(!format!("{receipts:?}").contains(&format!("{stand_in}:")), "{receipts:?}");
 }
 
-fn name_on_port_80_and_any_port_53_are_refused() {
+fn port_53_takes_no_pass() {
     let rig = Rig::new();
     let session = rig.node.session("");
     let issue = |target| rig.node.cli(&format!("issue --session {} --net {target}", session.name));
     issue("example.com:8080").ok();
-    issue("example.com:80").exits(2).warns("port 443");
+    issue("example.com:80").ok();
     issue("udp://10.77.0.2:53").exits(2).warns("53");
 }
 

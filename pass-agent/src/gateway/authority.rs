@@ -1,0 +1,179 @@
+//! A session's own CA, which can vouch for its inspected hosts and no others.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    fs::{self, File},
+    io::Write as _,
+    os::{
+        fd::AsRawFd as _,
+        unix::fs::{MetadataExt as _, OpenOptionsExt as _, PermissionsExt as _},
+    },
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use anyhow::{Context as _, Result, ensure};
+use pass_common::{host::Host, http::Origin, record::Trust};
+use rcgen::*;
+use rustls::{ServerConfig, pki_types::PrivateKeyDer};
+
+use crate::{environment, sys, vault::Vault};
+
+/// Some clients read the certificate only as they start. The key goes with the session anyway.
+const LIFETIME: Duration = Duration::from_hours(7 * 24);
+const RENEWAL: Duration = Duration::from_hours(24);
+const REMEMBERED: usize = 256;
+
+pub struct Authority {
+    vault: Vault,
+    name: String,
+    trust: Trust,
+    hosts: BTreeSet<Host>,
+    issuer: Option<(CertifiedIssuer<'static, KeyPair>, SystemTime)>,
+    /// By the names that each one's certificate has.
+    servers: HashMap<Vec<String>, Arc<ServerConfig>>,
+}
+
+impl Authority {
+    pub fn new(vault: Vault, session: &str, trust: Trust) -> Self {
+        let name = format!("pass-agent session {session:.40}");
+        Self { vault, name, trust, hosts: BTreeSet::new(), issuer: None, servers: HashMap::new() }
+    }
+
+    pub fn certificate_path(&self) -> PathBuf {
+        self.trust.directory.join(environment::CA)
+    }
+
+    /// Issues the CA's certificate anew if the hosts have changed or it is old. Name and key stay,
+    /// so a client that holds an earlier one still trusts the hosts which that names.
+    pub fn publish(&mut self, origins: &[Origin]) -> Result<()> {
+        let hosts: BTreeSet<_> = origins
+            .iter()
+            .filter(|origin| origin.is_tls)
+            .map(|origin| origin.host.clone())
+            .collect();
+        let is_fresh = self
+            .issuer
+            .as_ref()
+            .is_some_and(|(_, made)| made.elapsed().is_ok_and(|age| age < RENEWAL));
+        if hosts.is_empty() || is_fresh && hosts == self.hosts {
+            return Ok(());
+        }
+        let key = match self.vault.read("ca.key") {
+            Some(pem) => KeyPair::from_pem(&pem)?,
+            None => {
+                let key = KeyPair::generate()?;
+                self.vault.write("ca.key", &key.serialize_pem()).map(|()| key)?
+            }
+        };
+        let mut params = params(&self.name, Vec::new())?;
+        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+        params.name_constraints = Some(constraints(&hosts));
+        let issuer = CertifiedIssuer::self_signed(params, key)?;
+        let pem = issuer.pem();
+        (self.hosts, self.issuer) = (hosts, Some((issuer, SystemTime::now())));
+        self.servers.clear();
+        self.write(&pem)
+            .with_context(|| format!("cannot write to {}", self.trust.directory.display()))
+    }
+
+    pub fn server(&mut self, names: Vec<String>) -> Result<Arc<ServerConfig>> {
+        if let Some(config) = self.servers.get(&names) {
+            return Ok(config.clone());
+        }
+        let (issuer, _) = self.issuer.as_ref().context("the session has no CA")?;
+        let (mut params, key) =
+            (params("pass-agent gateway", names.clone())?, KeyPair::generate()?);
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        params.use_authority_key_identifier_extension = true;
+        let mut config = ServerConfig::builder_with_provider(super::upstream::provider())
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(
+                vec![params.signed_by(&key, issuer)?.into()],
+                PrivateKeyDer::Pkcs8(key.serialize_der().into()),
+            )?;
+        config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+        if self.servers.len() >= REMEMBERED {
+            self.servers.clear();
+        }
+        Ok(self.servers.entry(names).or_insert(config.into()).clone())
+    }
+
+    /// Removes the key and the published files.
+    pub fn withdraw(&self) {
+        self.vault.remove();
+        if let Ok((_held, directory)) = self.open_directory() {
+            [environment::CA, environment::BUNDLE]
+                .into_iter()
+                .for_each(|name| drop(fs::remove_file(directory.join(name))));
+            let _ = fs::remove_dir(&self.trust.directory);
+        }
+    }
+
+    fn write(&self, pem: &str) -> Result<()> {
+        sys::make_readable_directory(&self.trust.directory)?;
+        let (_held, directory) = self.open_directory()?;
+        let usual: Vec<u8> = self
+            .trust
+            .bundles
+            .iter()
+            .flat_map(fs::read)
+            .flat_map(|text| text.into_iter().chain(*b"\n"))
+            .collect();
+        for (name, before) in [(environment::CA, &[][..]), (environment::BUNDLE, &usual)] {
+            let mut file = tempfile::NamedTempFile::new_in(&directory)?;
+            file.as_file().set_permissions(fs::Permissions::from_mode(0o644))?;
+            file.write_all(&[before, pem.as_bytes()].concat())?;
+            file.persist(directory.join(name))?;
+        }
+        Ok(())
+    }
+
+    /// It may lie in /tmp, where others can put something in its place.
+    fn open_directory(&self) -> Result<(File, PathBuf)> {
+        let held = File::options()
+            .read(true)
+            .custom_flags(libc::O_DIRECTORY | libc::O_NOFOLLOW)
+            .open(&self.trust.directory)?;
+        ensure!(held.metadata()?.uid() == 0, "it is not root's");
+        let path = format!("/proc/self/fd/{}", held.as_raw_fd());
+        Ok((held, path.into()))
+    }
+}
+
+fn params(common_name: &str, names: Vec<String>) -> Result<CertificateParams> {
+    let (mut params, now) = (CertificateParams::new(names)?, SystemTime::now());
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, common_name);
+    params.serial_number = Some(sys::random::<16>().to_vec().into());
+    (params.not_before, params.not_after) =
+        ((now - Duration::from_hours(1)).into(), (now + LIFETIME - Duration::from_hours(1)).into());
+    Ok(params)
+}
+
+/// A kind of name that has no permitted subtree would be free, so each kind gets one.
+fn constraints(hosts: &BTreeSet<Host>) -> NameConstraints {
+    let subtree = |host: &Host| match host {
+        Host::Pattern(name) => {
+            GeneralSubtree::DnsName(name.as_str().trim_start_matches("*.").into())
+        }
+        Host::Block(block) => GeneralSubtree::IpAddress(CidrSubnet::from_addr_prefix(
+            block.addr(),
+            block.prefix_len(),
+        )),
+    };
+    let nothing = [
+        GeneralSubtree::DnsName("invalid".into()),
+        GeneralSubtree::IpAddress(CidrSubnet::from_v4_prefix([0; 4], 32)),
+    ];
+    let mut permitted_subtrees: Vec<_> = hosts.iter().map(subtree).chain(nothing).collect();
+    if permitted_subtrees.contains(&GeneralSubtree::DnsName("*".into())) {
+        permitted_subtrees.retain(|subtree| matches!(subtree, GeneralSubtree::IpAddress(_)));
+    }
+    NameConstraints { permitted_subtrees, excluded_subtrees: Vec::new() }
+}

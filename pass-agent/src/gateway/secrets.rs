@@ -1,0 +1,170 @@
+//! Credentials: put into requests in place of their placeholders, and kept out of replies.
+
+use std::rc::Rc;
+
+use base64::prelude::{BASE64_STANDARD, Engine as _};
+use hyper::{
+    HeaderMap,
+    body::Bytes,
+    header::{HeaderName, HeaderValue},
+};
+use pass_common::http::{Origin, Secret, headers};
+
+use crate::{environment::placeholder, vault::Vault};
+
+const SCHEMES: [&str; 7] = ["", "Bearer ", "token ", "Bot ", "Key ", "ApiKey ", "Api-Key "];
+/// What services want beside a token in basic authentication.
+const FIXED_USERS: [&str; 9] =
+    ["", "x", "git", "api", "user", "token", "oauth2", "__token__", "x-access-token"];
+
+pub struct Secrets(Vec<(Secret, String)>);
+
+/// Overwrites each secret with as many `*`, however the stream is cut up.
+#[derive(Clone)]
+pub struct Mask {
+    spellings: Rc<[Vec<u8>]>,
+    /// An end that could be the start of one.
+    held: Vec<u8>,
+}
+
+impl Secrets {
+    pub fn read(vault: &Vault, secrets: &[Secret]) -> Self {
+        Self(
+            secrets
+                .iter()
+                .filter_map(|secret| Some((secret.clone(), vault.read(&secret.name)?)))
+                .collect(),
+        )
+    }
+
+    /// The header with the real credential, if it is one for credentials and is just a placeholder.
+    /// Anywhere else a server might publish it. With `is_exact` it may bring no other text along.
+    pub fn fill(
+        &self,
+        origin: &Origin,
+        name: &HeaderName,
+        value: &HeaderValue,
+        is_exact: bool,
+    ) -> Option<HeaderValue> {
+        let given = value.to_str().ok().filter(|_| headers::is_for_credentials(name.as_str()))?;
+        let fill = |(secret, real): &(Secret, String)| {
+            let placeholder = &*placeholder(&secret.name);
+            if let Some(scheme) = given.strip_suffix(placeholder) {
+                let known = SCHEMES.into_iter().find(|known| known.eq_ignore_ascii_case(scheme));
+                return Some(format!("{}{real}", if is_exact { known? } else { scheme }));
+            }
+            let pair =
+                String::from_utf8(BASE64_STANDARD.decode(given.strip_prefix("Basic ")?).ok()?)
+                    .ok()?;
+            let (user, password) = pair.split_once(':')?;
+            let other = [(user, password), (password, user)]
+                .into_iter()
+                .find(|(one, _)| *one == placeholder)?
+                .1;
+            let filled = pair.replace(placeholder, real);
+            (!is_exact || FIXED_USERS.contains(&other))
+                .then(|| format!("Basic {}", BASE64_STANDARD.encode(filled)))
+        };
+        let mut filled = HeaderValue::try_from(self.for_origin(origin).find_map(fill)?).ok()?;
+        filled.set_sensitive(true);
+        Some(filled)
+    }
+
+    /// For the replies of a host that may have been given a secret, and could send it back.
+    pub fn mask(&self, origin: &Origin) -> Option<Mask> {
+        let values: Vec<_> = self.for_origin(origin).map(|(_, real)| &**real).collect();
+        (!values.is_empty()).then(|| Mask::new(&values))
+    }
+
+    fn for_origin<'a>(&'a self, origin: &'a Origin) -> impl Iterator<Item = &'a (Secret, String)> {
+        self.0.iter().filter(|(secret, _)| secret.is_for(origin))
+    }
+}
+
+impl Mask {
+    /// As they are, as JSON and URLs have them, and at each alignment inside base64.
+    fn new(values: &[&str]) -> Self {
+        let spell = |value: &&str| {
+            let json = serde_json::Value::from(*value).to_string();
+            let json = &json[1..json.len() - 1];
+            let in_base64 = (0..3).map(|offset| {
+                let encoded =
+                    BASE64_STANDARD.encode([&[0; 2][..offset], value.as_bytes()].concat());
+                encoded[(offset * 4).div_ceil(3)..(offset + value.len()) * 4 / 3].to_owned()
+            });
+            let escaped = [
+                json.into(),
+                json.replace('/', "\\/"),
+                form_urlencoded::byte_serialize(value.as_bytes()).collect(),
+            ];
+            in_base64
+                .filter(|part| part.len() >= 8)
+                .chain(escaped)
+                .chain([value.to_string()])
+                .collect::<Vec<_>>()
+        };
+        let spellings: std::collections::BTreeSet<_> =
+            values.iter().flat_map(spell).map(String::into_bytes).collect();
+        Self { spellings: spellings.into_iter().collect(), held: Vec::new() }
+    }
+
+    /// What can go on so far.
+    pub fn push(&mut self, chunk: &[u8]) -> Bytes {
+        let mut bytes = [&self.held, chunk].concat();
+        self.overwrite(&mut bytes);
+        let begun = |spelling: &Vec<u8>| {
+            (1..spelling.len().min(bytes.len() + 1)).rfind(|len| bytes.ends_with(&spelling[..*len]))
+        };
+        let held = self.spellings.iter().filter_map(begun).max().unwrap_or(0);
+        self.held = bytes.split_off(bytes.len() - held);
+        bytes.into()
+    }
+
+    pub fn holds_any(&self) -> bool {
+        !self.held.is_empty()
+    }
+
+    pub fn finish(&mut self) -> Bytes {
+        std::mem::take(&mut self.held).into()
+    }
+
+    pub fn headers(&self, headers: &mut HeaderMap) {
+        for value in headers.values_mut() {
+            let mut bytes = value.as_bytes().to_vec();
+            self.overwrite(&mut bytes);
+            *value = HeaderValue::try_from(bytes).expect("a header may hold a *");
+        }
+    }
+
+    fn overwrite(&self, bytes: &mut [u8]) {
+        for spelling in self.spellings.iter() {
+            let found: Vec<_> = memchr::memmem::find_iter(bytes, spelling).collect();
+            found.into_iter().for_each(|start| bytes[start..][..spelling.len()].fill(b'*'));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn no_cutting_of_a_stream_lets_a_secret_through(before in "[a-z ]{0,20}", user in "[a-z]{0,5}", size in 1..40_usize) {
+            const SECRET: &str = "sk/Live+0123456789";
+            let basic = BASE64_STANDARD.encode(format!("{user}:{SECRET}"));
+            let (text, mut mask) = (format!("{before}{SECRET} {basic} sk/"), Mask::new(&[SECRET]));
+            let mut out: Vec<u8> = text.as_bytes().chunks(size).flat_map(|chunk| mask.push(chunk)).collect();
+            out.extend(mask.finish());
+            let out = String::from_utf8(out).unwrap();
+            prop_assert_eq!(out.len(), text.len());
+            let start = format!("{before}{} ", "*".repeat(SECRET.len()));
+            prop_assert!(out.starts_with(&start) && out.ends_with(" sk/"));
+            prop_assert!(out.matches('*').count() >= SECRET.len() + 22, "{}", out);
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! A container's `config.json`. Members that we do not know stay as they are.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context as _, Result, ensure};
+use serde_json::{Value, json};
+
+const KEY: &str = "pass-agent.mandate";
+
+pub struct Spec {
+    path: PathBuf,
+    json: Value,
+}
+
+impl Spec {
+    pub fn read(path: &Path) -> Result<Self> {
+        Ok(Self { path: path.into(), json: read(path)? })
+    }
+
+    /// From an annotation, or from a label of Docker's. Docker tells a runtime of no label, but
+    /// keeps them beside the files that it mounts.
+    pub fn mandate(&self, id: &str) -> Option<String> {
+        let beside = self.mounts().filter_map(|mount| {
+            Path::new(mount["source"].as_str()?).ancestors().find(|place| place.ends_with(id))
+        });
+        let usual = Path::new("/var/lib/docker/containers").join(id);
+        let label = || {
+            let container = beside
+                .chain([&*usual])
+                .find_map(|place| read(&place.join("config.v2.json")).ok())?;
+            container["Config"]["Labels"][KEY].as_str().map(String::from)
+        };
+        self.json["annotations"][KEY]
+            .as_str()
+            .map(String::from)
+            .or_else(label)
+            .map(|name| name.trim().into())
+    }
+
+    pub fn home(&self) -> PathBuf {
+        let mut variables =
+            self.json["process"]["env"].as_array().into_iter().flatten().filter_map(Value::as_str);
+        variables.find_map(|variable| variable.strip_prefix("HOME=")).unwrap_or("/root").into()
+    }
+
+    pub fn working_directory(&self) -> PathBuf {
+        self.json["process"]["cwd"].as_str().unwrap_or("/").into()
+    }
+
+    /// Whether nothing at or below /tmp is shared with anyone.
+    pub fn has_own_tmp(&self) -> bool {
+        let is_shared = |mount: &Value| {
+            mount["type"] != "tmpfs"
+                && Path::new(mount["destination"].as_str().unwrap_or("/tmp")).starts_with("/tmp")
+        };
+        !self.mounts().any(is_shared)
+    }
+
+    /// A task stops being the runtime by starting a program in another mount namespace.
+    pub fn check_isolation(&self) -> Result<()> {
+        let mut namespaces = self.json["linux"]["namespaces"].as_array().into_iter().flatten();
+        let has_own = namespaces.any(|namespace| {
+            namespace["type"] == "mount" && namespace["path"].as_str().is_none_or(str::is_empty)
+        });
+        ensure!(has_own, "a container with a mandate needs a mount namespace of its own");
+        Ok(())
+    }
+
+    pub fn mount_read_only(&mut self, source: &Path, destination: &str) {
+        let mount = json!({"type": "bind", "source": source, "destination": destination, "options": ["bind", "ro", "nosuid", "nodev", "noexec"]});
+        self.json["mounts"] = self.mounts().cloned().chain([mount]).collect();
+    }
+
+    pub fn save_with(&mut self, variables: &BTreeMap<String, String>) -> Result<()> {
+        add_variables(&mut self.json["process"], variables);
+        fs::write(&self.path, self.json.to_string())
+            .with_context(|| format!("cannot write {}", self.path.display()))
+    }
+
+    fn mounts(&self) -> impl Iterator<Item = &Value> {
+        self.json["mounts"].as_array().into_iter().flatten()
+    }
+}
+
+pub fn add_variables_to_process(file: &Path, variables: &BTreeMap<String, String>) -> Result<()> {
+    if !variables.is_empty() {
+        let mut process = read(file)?;
+        add_variables(&mut process, variables);
+        fs::write(file, process.to_string())?;
+    }
+    Ok(())
+}
+
+fn add_variables(process: &mut Value, variables: &BTreeMap<String, String>) {
+    let is_replaced = |old: &&Value| {
+        old.as_str()
+            .and_then(|old| old.split_once('='))
+            .is_some_and(|(name, _)| variables.contains_key(name))
+    };
+    let kept =
+        process["env"].as_array().into_iter().flatten().filter(|old| !is_replaced(old)).cloned();
+    process["env"] = kept
+        .chain(variables.iter().map(|(name, value)| format!("{name}={value}").into()))
+        .collect();
+}
+
+fn read(path: &Path) -> Result<Value> {
+    let json = fs::read(path)
+        .map_err(anyhow::Error::from)
+        .and_then(|bytes| Ok(serde_json::from_slice(&bytes)?));
+    json.with_context(|| format!("cannot read {}", path.display()))
+}

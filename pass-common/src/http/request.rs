@@ -1,0 +1,169 @@
+//! One request, as the gateway has read it.
+
+use std::sync::OnceLock;
+
+use serde_json::{Map, Value};
+
+use super::{BodyRule, Constraints, Headers, HttpScope, Line, Query, headers};
+use crate::{
+    adapter::{Adapter, Decoded},
+    canonical::{Digest, Json},
+};
+
+/// The largest body that is looked into.
+pub const MAX_PARSED: usize = 4 << 20;
+
+pub struct Request {
+    /// It stands for one request, and its query is unstated or exact.
+    pub line: Line,
+    /// Names are in lower case. Those that are never forwarded are not here.
+    pub headers: Vec<(String, String)>,
+    pub upgrade: Option<String>,
+    /// Of the body, if it is known.
+    pub len: Option<u64>,
+    pub body: Body,
+    members: OnceLock<Result<Map<String, Value>, String>>,
+    decoded: OnceLock<Result<Decoded, String>>,
+}
+
+pub enum Body {
+    Unread,
+    /// It is longer than any decision could use.
+    TooLong,
+    /// With its bytes, unless it is longer than [`MAX_PARSED`].
+    Read(Digest, Option<bytes::Bytes>),
+}
+
+impl Request {
+    pub fn new(
+        line: Line,
+        headers: Vec<(String, String)>,
+        upgrade: Option<String>,
+        len: Option<u64>,
+    ) -> Self {
+        let (members, decoded) = Default::default();
+        Self { line, headers, upgrade, len, body: Body::Unread, members, decoded }
+    }
+
+    pub fn header(&self, name: &str) -> impl Iterator<Item = &str> {
+        self.headers.iter().filter(move |(own, _)| own == name).map(|(_, value)| &**value)
+    }
+
+    pub fn only_reads(&self) -> bool {
+        matches!(&*self.line.method, "GET" | "HEAD") && self.upgrade.is_none()
+    }
+
+    /// What the head costs of a byte budget.
+    pub fn head_len(&self) -> u64 {
+        let query = if let Query::Exact(query) = &self.line.query { query.len() } else { 0 };
+        let headers: usize =
+            self.headers.iter().map(|(name, value)| name.len() + value.len()).sum();
+        (self.line.method.len() + self.line.path.as_str().len() + query + headers) as u64
+    }
+
+    pub fn body_digest(&self) -> Option<Digest> {
+        match self.body {
+            Body::Read(digest, _) if self.len != Some(0) => Some(digest),
+            _ => None,
+        }
+    }
+
+    /// The scope of just this request. Its query, body and credentials are in it as hashes.
+    pub fn exact(&self) -> HttpScope {
+        let query = self.line.query.digest().map_or(Query::Unstated, Query::Hashed);
+        let body = match self.body {
+            Body::Read(..) => self.body_digest().map(|sha256| BodyRule::Exact(sha256, self.len)),
+            _ => Some(BodyRule::Any),
+        };
+        let is_pinned = |(name, value): &&(String, String)| {
+            headers::is_significant(name) && headers::plain(name, value).is_none()
+        };
+        let headers = Headers::pinning(self.headers.iter().filter(is_pinned).cloned());
+        let constraints =
+            Constraints { body, headers, upgrade: self.upgrade.clone(), ..Constraints::default() };
+        HttpScope { request: Line { query, ..self.line.clone() }, constraints }
+    }
+
+    pub fn query_members(&self) -> Result<Map<String, Value>, String> {
+        form(if let Query::Exact(query) = &self.line.query { query } else { "" })
+    }
+
+    /// The body as text, if there is one way only to read it so.
+    pub fn text(&self) -> Result<&str, String> {
+        let Body::Read(_, Some(bytes)) = &self.body else {
+            return Err("a body that is looked into may not be larger than 4 MiB".into());
+        };
+        let has_other_charset = |kind: &str| {
+            let kind = kind.to_ascii_lowercase().replace(['"', ' '], "");
+            kind.matches("charset").count() != kind.matches("charset=utf-8").count()
+        };
+        if self.header("content-encoding").any(|coding| coding != "identity") {
+            Err("the body is compressed; send it plain".into())
+        } else if self.header("content-type").count() > 1
+            || self.header("content-type").any(has_other_charset)
+        {
+            Err("the body must have one Content-Type, with no charset but UTF-8".into())
+        } else {
+            str::from_utf8(bytes).map_err(|_| "the body is not UTF-8".into())
+        }
+    }
+
+    pub fn is_form(&self) -> bool {
+        self.media_type() == "application/x-www-form-urlencoded"
+    }
+
+    /// The members of a JSON object or a form. No body has none.
+    pub fn members(&self) -> Result<&Map<String, Value>, String> {
+        let parse = || match self.text()? {
+            "" => Ok(Map::new()),
+            // Many servers try JSON whatever the type says, and would find other members.
+            text if self.is_form() && !text.trim_start().starts_with(['{', '[', '\u{feff}']) => {
+                form(text)
+            }
+            text if self.media_type().ends_with("json") => match strict_json(text)? {
+                Value::Object(members) => Ok(members),
+                _ => Err("the body is not a JSON object".into()),
+            },
+            _ => Err("the body must be JSON or a form, and its Content-Type must say which".into()),
+        };
+        self.members.get_or_init(parse).as_ref().map_err(String::clone)
+    }
+
+    /// A request has one adapter at most, so the answer is kept.
+    pub fn decoded_by(&self, adapter: &Adapter) -> Result<&Decoded, String> {
+        self.decoded.get_or_init(|| adapter.decode(self)).as_ref().map_err(String::clone)
+    }
+
+    fn media_type(&self) -> String {
+        let kind = self.header("content-type").next().unwrap_or_default();
+        kind.split(';').next().unwrap_or_default().trim().to_ascii_lowercase()
+    }
+}
+
+pub(crate) fn strict_json(text: &str) -> Result<Value, String> {
+    // The parser's words could quote the body, and this goes into the log.
+    let unclear = |error: serde_json::Error| {
+        format!(
+            "the JSON at line {}, column {} is malformed, too deep, or ambiguous through a repeated key or a number beyond 2^53",
+            error.line(),
+            error.column()
+        )
+    };
+    Json::parse(text).and_then(serde_json::to_value).map_err(unclear)
+}
+
+/// A name that is repeated has a list of values.
+fn form(text: &str) -> Result<Map<String, Value>, String> {
+    if text.contains(';') {
+        return Err("some servers split parameters at a semicolon; write it as %3B".into());
+    }
+    let mut members = Map::new();
+    for (name, value) in form_urlencoded::parse(text.as_bytes()) {
+        match members.entry(name).or_insert(Value::Null) {
+            first @ Value::Null => *first = value.into(),
+            Value::Array(values) => values.push(value.into()),
+            single => *single = vec![single.take(), value.into()].into(),
+        }
+    }
+    Ok(members)
+}
