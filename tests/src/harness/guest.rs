@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::{env, fs, io, process, thread};
 
+pub use crate::builds::{Programs, make_other_build, other_build};
 use crate::{Cgroup, sh};
 
 /// The binary under test, where every user can run it.

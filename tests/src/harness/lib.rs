@@ -11,9 +11,11 @@
 //! | confine processes and give them passes | [`Session`], [`Cgroup`], [`Pass`] |
 //! | make system calls from inside a session | [`Probe`] |
 //! | see what really arrived | [`Server`] |
+//! | upgrade | [`guest::other_build`], [`Node::program`], [`guest::Programs`] |
 //! | wait | [`wait_until`] |
 //! | change the guest's clock, disks, addresses or power | [`guest`] |
 
+mod builds;
 mod cgroup;
 mod command;
 pub mod guest;

@@ -13,6 +13,8 @@ use crate::{Cgroup, Probe, Receipts, Reply, Run, Session, guest, wait_until};
 /// Arguments are given as one string and split at white space.
 pub struct Node {
     pub root: String,
+    /// The binary that later commands and daemons run. Set it to upgrade.
+    pub program: String,
     daemon: Option<Child>,
     shared: bool,
 }
@@ -59,7 +61,7 @@ impl Node {
     /// A node with no daemon yet, on whatever state `root` holds.
     pub fn at(root: &str) -> Self {
         fs::create_dir_all(root).unwrap();
-        Self { root: root.into(), daemon: None, shared: false }
+        Self { root: root.into(), program: guest::AGENT.into(), daemon: None, shared: false }
     }
 
     /// Replaces `config.toml` in one step.
@@ -112,7 +114,7 @@ impl Node {
 
     /// `pass-agent ARGS`, not yet started.
     pub fn command(&self, args: &str) -> Command {
-        let mut command = Command::new(guest::AGENT);
+        let mut command = Command::new(&self.program);
         let mut words = args.split_whitespace();
         command.args(["--root", &self.root]).args(words.next());
         if guest::is_sandbox() {
