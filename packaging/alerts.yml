@@ -1,0 +1,75 @@
+# Example Prometheus rules. They expect `metrics` to be set in config.toml, and a scrape job named
+# pass-agent.
+groups:
+  - name: pass-agent
+    rules:
+      - alert: PassAgentDown
+        expr: up{job="pass-agent"} == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: The daemon on {{ $labels.instance }} does not answer
+          description: Sessions stay confined, but passes are not renewed and end within five minutes.
+
+      - alert: PassAgentNotEnforcing
+        expr: pass_agent_enforcing == 0
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} does not enforce"
+          description: Run `pass-agent doctor` there.
+
+      - alert: PassAgentLogFull
+        expr: pass_agent_log_has_room == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: The receipt log on {{ $labels.instance }} has no room
+          description: Actions that need a receipt are denied until /var/lib/pass-agent has space.
+
+      - alert: PassAgentEventsUnrecorded
+        expr: increase(pass_agent_unrecorded_total[10m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: Events on {{ $labels.instance }} were counted but not recorded
+          description: The log's `gap` records say which.
+
+      - alert: PassAgentBadConfiguration
+        expr: pass_agent_config_ok == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: config.toml on {{ $labels.instance }} has a mistake
+          description: The old settings are in force, and a restart would fail. Run `pass-agent config check`.
+
+      - alert: PassAgentReviewsWaiting
+        expr: pass_agent_open_reviews > 0
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value }} review items wait on {{ $labels.instance }}"
+          description: Run `pass-agent review list` there. Items lapse after `review_ttl`.
+
+      - alert: PassAgentManyDenials
+        expr: rate(pass_agent_blocked_total[5m]) > 1 and rate(pass_agent_blocked_total[5m]) > rate(pass_agent_commits_total[5m])
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} blocks more actions than it allows"
+          description: An agent is stuck or is probing. `pass-agent receipts list` names it.
+
+      - alert: PassAgentPassesDrifting
+        expr: rate(pass_agent_slow_total{reason=~".*_DRIFT"}[5m]) > 0.1
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: Passes on {{ $labels.instance }} keep getting {{ $labels.reason }}
+          description: An issuer signs against a policy or a state that the session no longer has.
+
+      - alert: PassAgentNearCapacity
+        # Nine tenths of the defaults of max_sessions and max_passes.
+        expr: pass_agent_sessions > 900 or pass_agent_passes > 90000
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} is close to its limit of sessions or passes"
+          description: At the limit, new ones get CAPACITY_EXCEEDED.
