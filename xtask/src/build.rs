@@ -21,10 +21,11 @@ pub struct Agent {
 
 impl Agent {
     pub fn binary(&self) -> Result<PathBuf> {
-        match &self.agent {
-            Some(given) => Ok(path::absolute(given)?),
-            None => self.companion("pass-agent"),
-        }
+        self.given()?.map_or_else(|| self.companion("pass-agent"), Ok)
+    }
+
+    pub fn given(&self) -> Result<Option<PathBuf>> {
+        Ok(self.agent.as_ref().map(path::absolute).transpose()?)
     }
 
     /// Builds one of the workspace's binaries and returns its path.

@@ -1,8 +1,10 @@
 //! Automation for pass-agent: `cargo xtask --help`.
 
+mod arch;
 mod bench;
 mod build;
 mod demo;
+mod dist;
 mod host;
 mod lint;
 mod sandbox;
@@ -24,10 +26,14 @@ enum Task {
     Vm(vm::Args),
     /// Run the unit tests, then the end-to-end tests in VMs
     Test(test::Args),
+    /// Kill, upgrade and cut the power of a node under load, in a VM
+    Soak(test::soak::Args),
     /// Show the gate at work in a VM, with curl and mock servers
     Demo(demo::Args),
     /// Measure against no enforcement: the network natively, or `files` in a VM
     Bench(bench::Args),
+    /// Build the Debian packages and static tarballs into target/dist
+    Dist(dist::Args),
     /// Check formatting, types, clippy lints and shell scripts
     Lint,
 }
@@ -44,8 +50,10 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Setup => setup::run().map(|()| ExitCode::SUCCESS),
         Task::Vm(args) => vm::run(args),
         Task::Test(args) => Ok(test::run(&args)),
+        Task::Soak(args) => Ok(test::soak::run(args)),
         Task::Demo(args) => demo::run(&args),
         Task::Bench(args) => bench::run(&args),
+        Task::Dist(args) => dist::run(&args).map(|()| ExitCode::SUCCESS),
         Task::Lint => lint::run().map(|()| ExitCode::SUCCESS),
     }
 }

@@ -1,7 +1,11 @@
 //! The machine that tests run on. It is thrown away afterwards, so they may do anything to it.
 
+use std::io::{BufRead, Write};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::{env, fs, io, process, thread};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 pub use crate::builds::{Programs, make_other_build, other_build};
 use crate::{Cgroup, sh};
@@ -14,6 +18,7 @@ pub const TESTS: &str = "/tmp/pass-tests/pass-tests";
 pub const DISK: &str = "/run/disk";
 
 pub(crate) const HOME: &str = "/tmp/pass-tests";
+const NOTEBOOK: &str = "/dev/vdb";
 
 /// Readies a fresh guest, and refuses to go on anywhere else.
 pub fn prepare(agent: &str) {
@@ -30,6 +35,11 @@ pub fn prepare(agent: &str) {
 /// Whether this is the host's kernel, behind namespaces. Daemons then run with `--network-only`.
 pub fn is_sandbox() -> bool {
     fs::exists("/run/pass-sandbox").unwrap()
+}
+
+/// Whether the test is registered `.under_systemd()`.
+pub fn has_systemd() -> bool {
+    fs::exists("/run/systemd/private").unwrap()
 }
 
 pub(crate) fn assert_is_throwaway() {
@@ -61,6 +71,20 @@ pub fn file(contents: impl AsRef<[u8]>) -> String {
     path
 }
 
+/// Adds the end of a program's log to the output of a failing test.
+pub fn show_end(program: &str, log: &str) {
+    let text = fs::read_to_string(log).unwrap_or_default();
+    let lines: Vec<_> = text.lines().collect();
+    for line in &lines[lines.len().saturating_sub(30)..] {
+        eprintln!("{program}: {line}");
+    }
+}
+
+/// Prints a line at once, whether or not the test goes on to fail.
+pub fn announce(line: &str) {
+    fs::write("/run/vm/stdout", format!("{line}\n")).unwrap();
+}
+
 /// Gives the loopback interface another address, such as `fd00:1::1`.
 pub fn add_address(address: &str) {
     let flags = if address.contains(':') { "nodad" } else { "" };
@@ -82,6 +106,21 @@ pub fn power_cut() -> ! {
     loop {
         thread::park();
     }
+}
+
+/// Keeps `notes` for the boot after a power cut, on a device of their own, so that keeping them
+/// flushes nothing on [`DISK`].
+pub fn remember(notes: &impl Serialize) {
+    assert_is_guest();
+    let mut device = fs::File::options().write(true).open(NOTEBOOK).unwrap();
+    device.write_all((serde_json::to_string(notes).unwrap() + "\n").as_bytes()).unwrap();
+    device.sync_all().unwrap();
+}
+
+/// What an earlier boot gave to [`remember`].
+pub fn recall<T: DeserializeOwned>() -> T {
+    let mut lines = io::BufReader::new(fs::File::open(NOTEBOOK).unwrap()).lines();
+    serde_json::from_str(&lines.next().unwrap().unwrap()).unwrap()
 }
 
 /// The wall clock moved by some seconds, until this is dropped. The test must run alone.

@@ -11,6 +11,7 @@
 //! | confine processes and give them passes | [`Session`], [`Cgroup`], [`Pass`] |
 //! | make system calls from inside a session | [`Probe`] |
 //! | see what really arrived | [`Server`] |
+//! | run Docker or Podman | [`Engine`] |
 //! | upgrade | [`guest::other_build`], [`Node::program`], [`guest::Programs`] |
 //! | wait | [`wait_until`] |
 //! | change the guest's clock, disks, addresses or power | [`guest`] |
@@ -18,6 +19,7 @@
 mod builds;
 mod cgroup;
 mod command;
+mod containers;
 pub mod guest;
 mod node;
 pub mod probe;
@@ -28,9 +30,10 @@ mod wait;
 
 pub use cgroup::Cgroup;
 pub use command::{Reply, Run, sh};
+pub use containers::{Engine, IMAGE};
 pub use node::Node;
 pub use probe::{DENIED, Errno, Op, Probe};
-pub use runner::{Test, test};
+pub use runner::{Test, arm64_script, test};
 pub use server::Server;
 pub use session::{Pass, Receipts, Session};
 pub use wait::{PATIENCE, wait_until};

@@ -1,4 +1,5 @@
 use std::fs::{self, File};
+use std::os::unix::fs::symlink;
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command};
 use std::thread;
@@ -15,6 +16,8 @@ pub struct Node {
     pub root: String,
     /// The binary that later commands and daemons run. Set it to upgrade.
     pub program: String,
+    /// `--root` with its value, or nothing.
+    root_option: Vec<String>,
     daemon: Option<Child>,
     shared: bool,
 }
@@ -61,7 +64,20 @@ impl Node {
     /// A node with no daemon yet, on whatever state `root` holds.
     pub fn at(root: &str) -> Self {
         fs::create_dir_all(root).unwrap();
-        Self { root: root.into(), program: guest::AGENT.into(), daemon: None, shared: false }
+        let (root_option, program) = (vec!["--root".into(), root.into()], guest::AGENT.into());
+        Self { root: root.into(), program, root_option, daemon: None, shared: false }
+    }
+
+    /// The node that commands mean when they are given no `--root`, with no daemon started. There
+    /// is one in a guest, so the test must run alone. Its `root` holds links to the usual places.
+    pub fn usual() -> Self {
+        let mut node = Self::stopped();
+        node.root_option.clear();
+        for (name, parent) in [("etc", "/etc"), ("lib", "/var/lib"), ("run", "/run")] {
+            fs::create_dir_all(format!("{parent}/pass-agent")).unwrap();
+            symlink(format!("{parent}/pass-agent"), node.path(name)).unwrap();
+        }
+        node
     }
 
     /// Replaces `config.toml` in one step.
@@ -116,7 +132,7 @@ impl Node {
     pub fn command(&self, args: &str) -> Command {
         let mut command = Command::new(&self.program);
         let mut words = args.split_whitespace();
-        command.args(["--root", &self.root]).args(words.next());
+        command.args(&self.root_option).args(words.next());
         if guest::is_sandbox() {
             match args.split_whitespace().next() {
                 Some("daemon") => command.arg("--network-only"),
@@ -152,7 +168,7 @@ impl Node {
     /// Opens a session on a new cgroup, with grant flags or none.
     #[track_caller]
     pub fn session(&self, grants: &str) -> Session {
-        Session::open(&self.root, grants)
+        Session::open(&self.root_option, grants)
     }
 
     /// Every receipt so far.
@@ -186,11 +202,7 @@ impl Drop for Node {
     fn drop(&mut self) {
         if thread::panicking() {
             for path in [self.output_path(), self.path("lib/daemon.log")] {
-                let text = fs::read_to_string(&path).unwrap_or_default();
-                let lines: Vec<_> = text.lines().collect();
-                for line in &lines[lines.len().saturating_sub(30)..] {
-                    eprintln!("daemon: {line}");
-                }
+                guest::show_end("daemon", &path);
             }
         }
         if self.shared {

@@ -21,15 +21,19 @@ pub struct Test {
     alone: bool,
     kernels: &'static str,
     on_demand: bool,
+    /// What xtask fetches or builds first.
+    needs: Vec<&'static str>,
 }
 
 enum Boot {
     Standard,
     NoBpfLsm,
-    PowerCut { after: fn() },
+    Systemd,
+    PowerCut { after: fn(), cuts: u32 },
+    Arm64,
 }
 
-/// Which of a test's boots this is. Only power-cut tests have two.
+/// Which of a test's boots this is. Only power-cut tests have several.
 #[derive(Clone, Copy)]
 pub enum Phase {
     First,
@@ -39,12 +43,22 @@ pub enum Phase {
 /// Registers a function. Its path below `suites` is the test's name.
 pub fn test<F: Fn() + Sync + 'static>(body: F) -> Test {
     let (_, name) = any::type_name::<F>().split_once("::suites::").expect("tests live in suites");
-    let deadline = Duration::from_secs(150);
-    let (body, boot) = (Box::new(body), Boot::Standard);
-    Test { name, body, boot, deadline, alone: false, kernels: "each", on_demand: false }
+    Test::new(name, Box::new(body))
+}
+
+/// Registers a shell script for an arm64 guest, which has only busybox and the arm64 tarball. A
+/// `name` of `suite::file` stands for `suites/suite/file.sh`.
+pub fn arm64_script(name: &'static str) -> Test {
+    let test = Test::new(name, Box::new(|| unreachable!("xtask runs the script")));
+    Test { boot: Boot::Arm64, ..test }.needing("arm64-packages")
 }
 
 impl Test {
+    fn new(name: &'static str, body: Box<dyn Fn() + Sync>) -> Self {
+        let (boot, deadline, needs) = (Boot::Standard, Duration::from_secs(150), Vec::new());
+        Self { name, body, boot, deadline, alone: false, kernels: "each", on_demand: false, needs }
+    }
+
     /// Replaces the default deadline of 150 seconds.
     pub fn deadline(self, seconds: u64) -> Self {
         Self { deadline: Duration::from_secs(seconds), ..self }
@@ -76,23 +90,52 @@ impl Test {
         Self { boot: Boot::NoBpfLsm, ..self }
     }
 
+    /// Runs in a guest whose first process is systemd.
+    pub fn under_systemd(self) -> Self {
+        Self { boot: Boot::Systemd, ..self }
+    }
+
+    /// Can start an [`Engine`](crate::Engine). It runs alone, since engines share the guest's bridges.
+    pub fn with_containers(self) -> Self {
+        self.needing("containers").alone()
+    }
+
+    /// Finds the packages of `cargo xtask dist` in `$PASS_TESTS_DEB` and `$PASS_TESTS_TARBALL`.
+    pub fn with_packages(self) -> Self {
+        self.needing("packages")
+    }
+
     /// The body ends in [`guest::power_cut`], and `after` runs in the next boot. They share
     /// [`guest::DISK`].
     pub fn after_power_cut(self, after: fn()) -> Self {
-        Self { boot: Boot::PowerCut { after }, ..self }
+        self.after_power_cuts(1, after)
+    }
+
+    /// The same for several cuts: `after` ends in the next one, until there have been `cuts`.
+    pub fn after_power_cuts(self, cuts: u32, after: fn()) -> Self {
+        Self { boot: Boot::PowerCut { after, cuts }, ..self }
+    }
+
+    fn needing(mut self, need: &'static str) -> Self {
+        self.needs.push(need);
+        self
     }
 }
 
 /// Prints what each test needs, for xtask to plan with.
 pub fn list(tests: &[Test]) {
     for test in tests {
-        let boot = match test.boot {
-            Boot::Standard => "standard",
-            Boot::NoBpfLsm => "no-bpf-lsm",
-            Boot::PowerCut { .. } => "power-cut",
+        let (boot, cuts) = match test.boot {
+            Boot::Standard => ("standard", 0),
+            Boot::NoBpfLsm => ("no-bpf-lsm", 0),
+            Boot::Systemd => ("systemd", 0),
+            Boot::PowerCut { cuts, .. } => ("power-cut", cuts),
+            Boot::Arm64 => ("arm64", 0),
         };
         let when = if test.on_demand { "on-demand" } else { "always" };
-        println!("{} {boot} {} {when} {}", test.name, test.kernels, test.deadline.as_secs());
+        let needs: String = test.needs.iter().map(|need| format!(" {need}")).collect();
+        let Test { name, kernels, deadline, .. } = test;
+        println!("{name} {boot} {kernels} {when} {} {cuts}{needs}", deadline.as_secs());
     }
 }
 
@@ -124,7 +167,7 @@ pub fn run_body(tests: &[Test], name: &str, phase: Phase) {
     Cgroup::for_process(process::id()).enter();
     let test = find(tests, name);
     match (phase, &test.boot) {
-        (Phase::AfterPowerCut, Boot::PowerCut { after }) => after(),
+        (Phase::AfterPowerCut, Boot::PowerCut { after, .. }) => after(),
         _ => (test.body)(),
     }
 }

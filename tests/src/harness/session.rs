@@ -9,7 +9,7 @@ use crate::{Cgroup, Probe, Reply, Run, guest};
 pub struct Session {
     pub name: String,
     pub cgroup: Cgroup,
-    root: String,
+    root_option: Vec<String>,
 }
 
 /// A pass in a file.
@@ -23,9 +23,9 @@ pub struct Receipts(pub Vec<Value>);
 
 impl Session {
     #[track_caller]
-    pub(crate) fn open(root: &str, grants: &str) -> Self {
+    pub(crate) fn open(root_option: &[String], grants: &str) -> Self {
         let (name, cgroup) = (guest::unique("session"), Cgroup::create());
-        let session = Self { name, cgroup, root: root.into() };
+        let session = Self { name, cgroup, root_option: root_option.into() };
         let (name, path) = (&session.name, &session.cgroup.path);
         session.cli(&format!("session open {name} --cgroup {path} {grants}")).ok();
         session
@@ -85,10 +85,7 @@ impl Session {
     }
 
     fn cli(&self, args: &str) -> Reply {
-        Command::new(guest::AGENT)
-            .args(["--root", &self.root])
-            .args(args.split_whitespace())
-            .reply()
+        Command::new(guest::AGENT).args(&self.root_option).args(args.split_whitespace()).reply()
     }
 }
 

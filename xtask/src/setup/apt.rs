@@ -1,5 +1,6 @@
 //! Packages installed on the host.
 
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
@@ -32,11 +33,26 @@ pub fn install<'a>(packages: impl IntoIterator<Item = &'a str>) -> Result<()> {
         return Ok(());
     }
     eprintln!("Installing {}", missing.join(" "));
+    update();
+    apt_get().args(["install", "--yes", "--no-install-recommends"]).args(missing).run()
+}
+
+/// Downloads into `dir` what installing `packages` would, and those themselves in any case.
+pub fn download(packages: &[&str], dir: &Path) -> Result<()> {
+    update();
+    let plan = Command::new("apt-get")
+        .args(["install", "--simulate", "--reinstall", "--no-install-recommends"])
+        .args(packages)
+        .read()?;
+    let names = plan.lines().filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next());
+    Command::new("apt-get").current_dir(dir).args(["-qq", "download"]).args(names).run()
+}
+
+fn update() {
     // One unreachable third-party source fails the update, yet rarely matters to the install.
     if let Err(error) = apt_get().arg("update").run() {
         eprintln!("warning: {error:#}");
     }
-    apt_get().args(["install", "--yes", "--no-install-recommends"]).args(missing).run()
 }
 
 fn apt_get() -> Command {

@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use clap::ValueEnum;
 
 use super::apt;
+use crate::arch::Arch;
 use crate::host::{self, Run};
 
 #[derive(PartialEq, Clone, Copy, ValueEnum)]
@@ -20,7 +21,7 @@ pub enum Kernel {
 
 /// An unpacked kernel package.
 pub struct Image {
-    /// Holds `boot` and `lib/modules`.
+    /// Holds `boot` and `lib/modules`, and for arm64 `bin/busybox`.
     pub root: PathBuf,
     /// What `uname -r` prints.
     pub release: String,
@@ -32,18 +33,19 @@ const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 impl Kernel {
     pub const ALL: [Self; 2] = [Self::Oldest, Self::Newest];
 
-    pub fn image(self) -> Result<Image> {
-        Image::at(self.dir()?)
+    pub fn image(self, arch: Arch) -> Result<Image> {
+        Image::at(self.dir(arch)?)
     }
 
-    fn dir(self) -> Result<PathBuf> {
-        Ok(host::cache_dir()?.join(format!("linux-{self}")))
+    fn dir(self, arch: Arch) -> Result<PathBuf> {
+        let suffix = if arch == Arch::Arm64 { "-arm64" } else { "" };
+        Ok(host::cache_dir()?.join(format!("linux-{self}{suffix}")))
     }
 
-    fn metapackage(self) -> &'static str {
+    fn metapackage(self, arch: Arch) -> String {
         match self {
-            Self::Oldest => "linux-image-cloud-amd64",
-            Self::Newest => "linux-image-6.12-cloud-amd64",
+            Self::Oldest => format!("linux-image-cloud-{}", arch.debian()),
+            Self::Newest => format!("linux-image-6.12-cloud-{}", arch.debian()),
         }
     }
 }
@@ -69,21 +71,23 @@ impl Image {
     }
 }
 
-pub fn download_missing() -> Result<()> {
-    let missing: Vec<_> = Kernel::ALL.into_iter().filter(|k| k.image().is_err()).collect();
+pub fn download_missing(kernels: &[Kernel], arch: Arch) -> Result<()> {
+    let missing: Vec<_> = kernels.iter().filter(|kernel| kernel.image(arch).is_err()).collect();
     if missing.is_empty() {
         return Ok(());
     }
-    let archive = Archive::open()?;
+    let archive = Archive::open(arch)?;
     for kernel in missing {
-        eprintln!("Downloading Linux {kernel}");
-        let package = archive.download_dependency(kernel.metapackage())?;
+        eprintln!("Downloading Linux {kernel} for {}", arch.debian());
         // Published by rename, so an interrupted run leaves no half kernel.
         let staged = archive.dir.path().join("unpacked");
-        Command::new("dpkg-deb").arg("--extract").arg(package).arg(&staged).run()?;
+        archive.unpack(&archive.dependency(&kernel.metapackage(arch))?, &staged)?;
+        if arch == Arch::Arm64 {
+            archive.unpack("busybox-static", &staged)?;
+        }
         let image = Image::at(staged)?;
         host::tool("depmod").arg("--basedir").arg(&image.root).arg(&image.release).run()?;
-        fs::rename(&image.root, kernel.dir()?)?;
+        fs::rename(&image.root, kernel.dir(arch)?)?;
     }
     Ok(())
 }
@@ -94,36 +98,37 @@ struct Archive {
 }
 
 impl Archive {
-    fn open() -> Result<Self> {
+    fn open(arch: Arch) -> Result<Self> {
         let archive = Self { dir: tempfile::tempdir_in(host::cache_dir()?)? };
         let dir = archive.dir.path();
         for empty in ["lists/partial", "cache/archives/partial", "none"] {
             fs::create_dir_all(dir.join(empty))?;
         }
         let (main, security) = mirrors()?;
-        let deb = format!("deb [arch=amd64 signed-by={KEYRING}]");
+        let deb = format!("deb [arch={} signed-by={KEYRING}]", arch.debian());
         let sources =
             format!("{deb} {main} bookworm main\n{deb} {security} bookworm-security main\n");
         fs::write(dir.join("sources.list"), sources)?;
         fs::write(dir.join("status"), "")?;
-        fs::write(dir.join("apt.conf"), apt_config(dir))?;
+        fs::write(dir.join("apt.conf"), apt_config(dir, arch))?;
         archive.apt("apt-get").args(["-qq", "update"]).run()?;
         Ok(archive)
     }
 
-    /// Downloads the versioned image that `metapackage` stands for today.
-    fn download_dependency(&self, metapackage: &str) -> Result<PathBuf> {
+    /// The versioned image that `metapackage` stands for today.
+    fn dependency(&self, metapackage: &str) -> Result<String> {
         let depends = self.apt("apt-cache").args(["depends", metapackage]).read()?;
-        let package = depends
-            .lines()
-            .find_map(|line| line.trim().strip_prefix("Depends: "))
-            .with_context(|| format!("{metapackage} depends on no image"))?;
+        let package = depends.lines().find_map(|line| line.trim().strip_prefix("Depends: "));
+        Ok(package.with_context(|| format!("{metapackage} depends on no image"))?.to_owned())
+    }
+
+    fn unpack(&self, package: &str, into: &Path) -> Result<()> {
         self.apt("apt-get").args(["-qq", "download", package]).run()?;
-        fs::read_dir(&self.dir)?
+        let file = fs::read_dir(&self.dir)?
             .flatten()
             .find(|entry| entry.file_name().to_string_lossy().starts_with(package))
-            .map(|entry| entry.path())
-            .with_context(|| format!("apt-get left no {package}"))
+            .with_context(|| format!("apt-get left no {package}"))?;
+        Command::new("dpkg-deb").arg("--extract").arg(file.path()).arg(into).run()
     }
 
     fn apt(&self, program: &str) -> Command {
@@ -134,8 +139,8 @@ impl Archive {
 }
 
 /// Read after the host's configuration, so its proxy settings stay and its hooks go.
-fn apt_config(dir: &Path) -> String {
-    let dir = dir.display();
+fn apt_config(dir: &Path, arch: Arch) -> String {
+    let (dir, arch) = (dir.display(), arch.debian());
     format!(
         r#"Dir::Etc::SourceList "{dir}/sources.list";
 Dir::Etc::SourceParts "{dir}/none";
@@ -143,7 +148,7 @@ Dir::Etc::PreferencesParts "{dir}/none";
 Dir::State::Lists "{dir}/lists";
 Dir::State::Status "{dir}/status";
 Dir::Cache "{dir}/cache";
-APT::Architecture "amd64";
+APT::Architecture "{arch}";
 APT::Default-Release "";
 #clear APT::Update::Pre-Invoke;
 #clear APT::Update::Post-Invoke;

@@ -3,8 +3,9 @@
 mod apt;
 mod kernel;
 mod linker;
+pub mod on_demand;
 pub mod python;
-mod rust;
+pub mod rust;
 
 use std::fs::File;
 
@@ -12,11 +13,17 @@ use anyhow::Result;
 
 pub use kernel::{Image, Kernel};
 
+use crate::arch::Arch;
 use crate::host;
 
 /// Everything that building and testing need.
 pub fn run() -> Result<()> {
     for_guests()?;
+    for_building()
+}
+
+/// The part that building the binary needs.
+pub fn for_building() -> Result<()> {
     let _turn = take_turn()?;
     rust::install_components()?;
     linker::install()
@@ -27,7 +34,7 @@ pub fn for_guests() -> Result<()> {
     let _turn = take_turn()?;
     apt::install_tools()?;
     python::install()?;
-    kernel::download_missing()
+    kernel::download_missing(&Kernel::ALL, Arch::X86_64)
 }
 
 /// Keeps concurrent runs from installing over each other.

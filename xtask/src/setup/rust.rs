@@ -28,6 +28,16 @@ pub fn install_components() -> Result<()> {
     })
 }
 
+pub fn install_target(target: &str) -> Result<()> {
+    if sysroot()?.join("lib/rustlib").join(target).exists() {
+        return Ok(());
+    }
+    Command::new("rustup")
+        .args(["target", "add", target])
+        .run()
+        .with_context(|| format!("cannot install Rust's standard library for {target}"))
+}
+
 pub fn sysroot() -> Result<PathBuf> {
     Ok(Command::new("rustc").args(["--print", "sysroot"]).read()?.into())
 }

@@ -1,8 +1,11 @@
 //! `cargo xtask test`.
 
 mod end_to_end;
+mod needs;
+pub mod soak;
 mod unit;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
@@ -25,7 +28,12 @@ pub struct Args {
     agent: build::Agent,
     /// Only tests whose name holds this text
     filter: Option<String>,
+    /// Variables for the tests.
+    #[arg(skip)]
+    environment: Environment,
 }
+
+type Environment = Vec<(&'static str, OsString)>;
 
 #[derive(Default)]
 struct Tally {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::{Outcome, Vm, qemu};
+use crate::arch::Arch;
 use crate::host;
 use crate::setup::Kernel;
 
@@ -18,13 +19,12 @@ pub enum Accelerator {
 
 impl Accelerator {
     pub fn qemu_args(self, vm: &Vm) -> [&'static str; 4] {
-        match self {
-            Self::Kvm => ["-accel", "kvm", "-cpu", "host"],
-            Self::Tcg => {
-                let tcg = if vm.serial_cpus { "tcg,thread=single" } else { "tcg,thread=multi" };
-                // Emulated AVX is slower than the code that libraries fall back to without it.
-                ["-accel", tcg, "-cpu", "Nehalem,+rdrand"]
-            }
+        let tcg = if vm.serial_cpus { "tcg,thread=single" } else { "tcg,thread=multi" };
+        match (vm.arch, self) {
+            (Arch::X86_64, Self::Kvm) => ["-accel", "kvm", "-cpu", "host"],
+            // Emulated AVX is slower than the code that libraries fall back to without it.
+            (Arch::X86_64, Self::Tcg) => ["-accel", tcg, "-cpu", "Nehalem,+rdrand"],
+            (Arch::Arm64, _) => ["-accel", tcg, "-cpu", "neoverse-n1"],
         }
     }
 }

@@ -56,4 +56,22 @@ fi
 hostname guest
 ip link set lo up
 cp -R /vm /new/run/vm
+
+if $foreign; then
+    # None of the host's programs runs on this processor.
+    mkdir /new/run/vm/bin
+    chroot /new /run/vm/busybox --install -s /run/vm/bin
+    ln -sf /run/vm/busybox /new/usr/bin/sh
+fi
+
+if $systemd; then
+    # The guest is a machine of its own: no container, and without the host's services and disks.
+    rm -rf /new/.dockerenv /new/usr/sbin/policy-rc.d /new/etc/fstab /new/etc/systemd/system/*
+    mkdir -p /new/run/systemd/system
+    cp /vm/guest.service /new/run/systemd/system
+    for unit in timers.target ldconfig.service systemd-binfmt.service systemd-tmpfiles-setup.service; do
+        ln -s /dev/null "/new/run/systemd/system/$unit"
+    done
+    exec switch_root /new /lib/systemd/systemd --unit=guest.service
+fi
 exec switch_root /new /run/vm/busybox sh /run/vm/main.sh

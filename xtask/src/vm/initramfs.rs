@@ -1,4 +1,4 @@
-//! The archive that a guest boots from: busybox, a few modules, two scripts and their settings.
+//! The archive that a guest boots from: busybox, a few modules, our scripts and their settings.
 
 use std::collections::BTreeSet;
 use std::env;
@@ -10,6 +10,7 @@ use std::process::Command;
 use anyhow::Result;
 
 use super::Vm;
+use crate::arch::Arch;
 use crate::host::{self, Run};
 use crate::setup::Image;
 
@@ -22,10 +23,12 @@ const INHERITED: [&str; 5] = ["HOME", "TERM", "NO_COLOR", "RUST_BACKTRACE", "RUS
 pub fn build(vm: &Vm, image: &Image, scratch: &Path) -> Result<PathBuf> {
     let tree = scratch.join("initramfs");
     fs::create_dir_all(tree.join("vm"))?;
-    fs::copy("/bin/busybox", tree.join("vm/busybox"))?;
+    let tools = if vm.arch == Arch::Arm64 { &image.root } else { Path::new("/") };
+    fs::copy(tools.join("bin/busybox"), tree.join("vm/busybox"))?;
     fs::write(tree.join("init"), include_str!("init.sh"))?;
     fs::set_permissions(tree.join("init"), Permissions::from_mode(0o755))?;
     fs::write(tree.join("vm/main.sh"), include_str!("main.sh"))?;
+    fs::write(tree.join("vm/guest.service"), include_str!("guest.service"))?;
     fs::write(tree.join("vm/settings"), settings(vm, image))?;
     fs::write(tree.join("vm/visible"), visible_paths(vm)?)?;
     fs::write(tree.join("vm/command"), command_script(vm)?)?;
@@ -59,7 +62,8 @@ fn copy_modules(image: &Image, dir: &Path) -> Result<()> {
 
 fn settings(vm: &Vm, image: &Image) -> String {
     let modules = quote(&image.modules().to_string_lossy());
-    format!("modules={modules}\ninteractive={}\n", vm.is_interactive())
+    let (interactive, systemd, foreign) = (vm.is_interactive(), vm.systemd, vm.arch == Arch::Arm64);
+    format!("modules={modules}\ninteractive={interactive}\nsystemd={systemd}\nforeign={foreign}\n")
 }
 
 /// Host paths that the guest's fresh `/tmp` and `/run` would otherwise hide, parents first.
@@ -71,6 +75,7 @@ fn visible_paths(vm: &Vm) -> Result<String> {
     let paths: BTreeSet<_> = wanted
         .into_iter()
         .chain(vm.command.iter().map(PathBuf::from))
+        .chain(vm.environment.iter().map(|(_, value)| value.into()))
         .chain(env::split_paths(&host::search_path()))
         .filter_map(|path| path.canonicalize().ok())
         .filter(hidden)
@@ -79,14 +84,17 @@ fn visible_paths(vm: &Vm) -> Result<String> {
 }
 
 fn command_script(vm: &Vm) -> Result<String> {
-    let mut script = format!("export PATH={}\n", quote(&host::search_path()));
-    for name in INHERITED {
-        if let Ok(value) = env::var(name) {
-            script += &format!("export {name}={}\n", quote(&value));
-        }
+    let (path, shell) = match vm.arch {
+        Arch::X86_64 => (host::search_path(), "bash"),
+        Arch::Arm64 => ("/run/vm/bin".into(), "sh"),
+    };
+    let mut script = format!("export PATH={}\n", quote(&path));
+    let inherited = INHERITED.into_iter().filter_map(|name| Some((name, env::var_os(name)?)));
+    for (name, value) in inherited.chain(vm.environment.clone()) {
+        script += &format!("export {name}={}\n", quote(&value.to_string_lossy()));
     }
     let words: Vec<_> = vm.command.iter().map(|word| quote(&word.to_string_lossy())).collect();
-    let command = if vm.is_interactive() { "bash".into() } else { words.join(" ") };
+    let command = if vm.is_interactive() { shell.into() } else { words.join(" ") };
     let cwd = quote(&env::current_dir()?.to_string_lossy());
     Ok(format!("{script}cd {cwd} && exec {command}\n"))
 }

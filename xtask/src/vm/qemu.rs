@@ -13,6 +13,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::accelerator::Accelerator;
 use super::{Outcome, Vm, initramfs, virtiofs};
+use crate::arch::Arch;
 
 const MEMORY: &str = "3G";
 const STREAMS: [&str; 2] = ["stdout", "stderr"];
@@ -53,19 +54,25 @@ pub fn boot(
 }
 
 fn command(vm: &Vm, accelerator: Accelerator, dir: &Path) -> Result<Command> {
-    let image = vm.kernel.image().context("no test kernel: run `cargo xtask setup`")?;
+    let image = vm.kernel.image(vm.arch).context("no test kernel: run `cargo xtask setup`")?;
     let mut qemu = Command::new("setpriv");
     // A guest must not outlive a killed xtask.
-    qemu.args(["--pdeathsig", "KILL", "qemu-system-x86_64"])
+    qemu.args(["--pdeathsig", "KILL", &format!("qemu-system-{}", vm.arch.machine())])
         .current_dir(dir)
         .stderr(fs::File::create(dir.join("qemu.log"))?)
         .args(accelerator.qemu_args(vm))
         .args(["-nodefaults", "-no-reboot", "-display", "none", "-nic", "none", "-smp", "2"])
-        .args(["-m", MEMORY, "-machine", "q35,memory-backend=memory,sata=off,i8042=off"])
+        .args(["-m", MEMORY, "-machine", "memory-backend=memory"])
+        .args([
+            "-chardev",
+            "file,id=console,path=console",
+            "-chardev",
+            "file,id=status,path=status",
+        ])
+        .args(board(vm.arch).split(' '))
         .args(["-object", &format!("memory-backend-memfd,id=memory,size={MEMORY},share=on")])
         .args(["-chardev", "socket,id=files,path=virtiofs"])
         .args(["-device", "vhost-user-fs-pci,chardev=files,tag=host"])
-        .args(["-serial", "file:console", "-serial", "file:status"])
         .args(["-device", "virtio-serial-pci", "-append", &kernel_command_line(vm)])
         .arg("-kernel")
         .arg(image.vmlinuz())
@@ -81,10 +88,22 @@ fn command(vm: &Vm, accelerator: Accelerator, dir: &Path) -> Result<Command> {
             qemu.args(["-device", &format!("virtserialport,chardev={name},name={name}")]);
         }
     }
-    if let Some(disk) = &vm.disk {
+    for disk in vm.disk.iter().chain(&vm.notebook) {
         qemu.args(["-drive", &format!("file={},format=raw,if=virtio", disk.display())]);
     }
     Ok(qemu)
+}
+
+/// A machine whose `ttyS0` is the console, and whose `ttyS1` takes the command's status.
+fn board(arch: Arch) -> &'static str {
+    match arch {
+        Arch::X86_64 => {
+            "-machine q35,sata=off,i8042=off -serial chardev:console -serial chardev:status"
+        }
+        Arch::Arm64 => {
+            "-machine virt -device pci-serial-2x,chardev1=console,chardev2=status -device virtio-rng-pci"
+        }
+    }
 }
 
 fn kernel_command_line(vm: &Vm) -> String {

@@ -1,7 +1,8 @@
 //! The probe's side: what each operation does.
 
+use std::fs::File;
 use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::{SocketAddr, TcpStream, UdpSocket};
 use std::sync::Barrier;
 use std::time::Duration;
 use std::{process, thread};
@@ -38,6 +39,13 @@ pub enum Op {
         to: SocketAddr,
         threads: usize,
         tries: usize,
+        pause_ms: u64,
+    },
+    /// Tries for ever to get a byte to each of these, by a new socket or a new open each time.
+    Pester {
+        tcp: Vec<SocketAddr>,
+        udp: Option<SocketAddr>,
+        file: Option<String>,
         pause_ms: u64,
     },
 }
@@ -80,6 +88,18 @@ fn perform(op: Op, held: &mut Option<Socket>) -> io::Result<u64> {
         Op::Race { to, threads, tries, pause_ms } => {
             race(to, threads, tries, Duration::from_millis(pause_ms))
         }
+        Op::Pester { tcp, udp, file, pause_ms } => loop {
+            for to in &tcp {
+                let _ = TcpStream::connect(to).and_then(|mut stream| stream.write(b"x"));
+            }
+            if let Some(to) = udp {
+                let _ = UdpSocket::bind("0.0.0.0:0").and_then(|socket| socket.send_to(b"x", to));
+            }
+            if let Some(path) = &file {
+                let _ = File::options().append(true).open(path).and_then(|mut to| to.write(b"x"));
+            }
+            thread::sleep(Duration::from_millis(pause_ms));
+        },
     };
     Ok(count as u64)
 }
