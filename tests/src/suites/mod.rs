@@ -5,12 +5,22 @@ pub mod files;
 mod gate;
 mod harness;
 pub mod names;
+mod packages;
+mod soak;
 
 use pass_tests::Test;
 
 pub fn all() -> Vec<Test> {
-    [harness::tests(), gate::tests(), names::tests(), files::tests(), authority::tests()]
-        .into_iter()
-        .flatten()
-        .collect()
+    [
+        harness::tests(),
+        gate::tests(),
+        names::tests(),
+        files::tests(),
+        authority::tests(),
+        packages::tests(),
+        soak::tests(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
