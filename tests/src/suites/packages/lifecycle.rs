@@ -145,10 +145,11 @@ fn removal_lifts_enforcement_and_only_a_purge_deletes_the_log() {
     assert_eq!(probe.tcp(server.address, "confined"), DENIED);
 
     assert!(dpkg("--remove pass-agent").ok().stdout.contains("stay in /var/lib/pass-agent"));
+    // It frees a link a moment after its pin has gone.
+    wait_until("the kernel has none of our programs", || Programs::now() == programs);
     probe.tcp(server.address, "free").unwrap();
     server.assert_received(&["free"]);
     assert_eq!(property("LoadState"), "not-found");
-    wait_until("the kernel has none of our programs", || Programs::now() == programs);
     assert_eq!(service.node.receipts().denied().with("target", &server).count(), 1);
     service.node.cli("receipts verify").ok();
     assert!(fs::exists(CONFIG).unwrap());

@@ -13,7 +13,8 @@ const LOCAL: &str = "127.0.0.1";
 const METERED: &str = "127.0.0.1:7001";
 const UNBOUND: &str = "127.0.0.1:7002";
 const UNBOUND_USES: usize = 3;
-const BYTE_BUDGET: usize = 100_000;
+/// It lasts ten seconds or more, and so through the first kills of a boot.
+const BYTE_BUDGET: usize = 500_000;
 
 /// What has happened in all boots so far.
 #[derive(Default, Serialize, Deserialize)]
@@ -67,6 +68,9 @@ impl Load {
         let file = &servers.revoked_file;
         let session =
             node.session(&format!("--net {revoked_tcp} --net udp://{revoked_udp} --write {file}"));
+        if tally.power_cuts > 0 {
+            session.present(&Pass::new(&tally.unbound)).blocked("NONCE_REPLAYED");
+        }
         let [mut trespasser, mut spender, mut trickler, mut uploader, racer] =
             [(); 5].map(|()| session.probe());
 
@@ -81,9 +85,6 @@ impl Load {
         session.revoke();
         let before_revocation = servers.revoked();
 
-        if tally.power_cuts > 0 {
-            session.present(&Pass::new(&tally.unbound)).blocked("NONCE_REPLAYED");
-        }
         let flags = format!("--net {unbound} --uses {UNBOUND_USES} --ttl 1h");
         tally.unbound = node.cli(&format!("issue --unbound --key {ISSUER} {flags}")).ok().stdout;
         session.present(&Pass::new(&tally.unbound)).ok();
@@ -92,6 +93,7 @@ impl Load {
         uploader.start_upload(stream.address);
         session.grant(&format!("--net {capped} --bytes {BYTE_BUDGET} --uses 1000000 --ttl 1h"));
         trickler.start_upload(capped.address);
+        capped.wait_for_bytes(1);
         let tcp = vec![metered.address];
         spender.start(Op::Pester { tcp, udp: None, file: None, pause_ms: 40 });
 
