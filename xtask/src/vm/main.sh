@@ -33,7 +33,7 @@ else
     # What the command left running in this guest would hold the pipes open.
     for process in /proc/[0-9]*; do
         case ${process#/proc/} in
-        1 | $$ | "$stdout" | "$stderr") ;;
+        1 | "$$" | "$stdout" | "$stderr") ;;
         *) kill -KILL "${process#/proc/}" 2>/dev/null ;;
         esac
     done

@@ -29,7 +29,7 @@ expect 'the machine' "$(uname -m)" aarch64
 expect 'the output' "$(cat output)" hello
 expect 'what the server got' "$(sed -n 's/.*url://p' requests)" /first
 expect 'what is on disk' "$(find granted other -type f)" granted/file
-pass-agent receipts list --json | grep 127.0.0.1:8080 >receipts
-expect 'the commits' "$(grep -c '"commit_result":"committed"' receipts)" 1
-expect 'the denials' "$(grep -c '"commit_result":"denied"' receipts)" 1
+pass-agent receipts list --json | grep 127.0.0.1:8080 >listed
+expect 'the commits' "$(grep -c '"commit_result":"committed"' listed)" 1
+expect 'the denials' "$(grep -c '"commit_result":"denied"' listed)" 1
 pass-agent receipts verify

@@ -107,7 +107,7 @@ fn live_through_one_boot(mut node: Node, tally: Tally) {
 fn kill(node: &mut Node, number: u32) {
     node.kill();
     // Now and then the next daemon dies as well, at some point of its recovery.
-    if number % 3 == 0 {
+    if number.is_multiple_of(3) {
         let mut daemon = node.command("daemon").stderr(Stdio::null()).spawn().unwrap();
         thread::sleep(Duration::from_millis((number * 137 % 1000).into()));
         daemon.kill().unwrap();
@@ -118,7 +118,7 @@ fn kill(node: &mut Node, number: u32) {
 
 fn upgrade(node: &mut Node, number: u32) {
     let (programs, next) = (Programs::now(), guest::other_build(number));
-    if number % 2 == 0 {
+    if number.is_multiple_of(2) {
         node.kill();
     } else {
         node.stop();

@@ -1,0 +1,41 @@
+//! The commented configuration that the packages ship.
+
+use pass_tests::{Node, Test, test};
+
+const TEMPLATE: &str = include_str!("../../../../packaging/config.toml");
+const MANUAL: &str = include_str!("../../../../docs/configuration.md");
+
+pub fn tests() -> Vec<Test> {
+    vec![test(template_has_each_key_at_its_default), test(template_is_valid_without_its_comments)]
+}
+
+/// What stands behind a `#` with no space.
+fn settings() -> impl Iterator<Item = &'static str> {
+    let lines = TEMPLATE.lines().filter_map(|line| line.strip_prefix('#'));
+    lines.filter(|line| !line.starts_with([' ', '#']))
+}
+
+fn template_has_each_key_at_its_default() {
+    let tables = MANUAL.split("\n\n").filter(|block| block.starts_with("| key | default |"));
+    let rows: Vec<_> = tables.flat_map(|table| table.lines().skip(2)).collect();
+    assert!(rows.len() > 10, "the manual's tables of keys have moved");
+    for row in rows {
+        let cells: Vec<_> = row.split('|').map(str::trim).collect();
+        // A default in words, such as "None", has no value to compare.
+        let default = cells[2].strip_prefix('`').and_then(|cell| cell.strip_suffix('`'));
+        for key in cells[1].split('`').skip(1).step_by(2) {
+            let shows = |line: &str| match (line.split_once(" = "), default) {
+                (Some(setting), Some(default)) => setting == (key, default),
+                _ => line.split(' ').next() == Some(key),
+            };
+            assert!(settings().any(shows), "packaging/config.toml lacks {row}");
+        }
+    }
+}
+
+fn template_is_valid_without_its_comments() {
+    let node = Node::stopped();
+    node.configure(&settings().collect::<Vec<_>>().join("\n"));
+    node.cli(&format!("keygen --out {}", node.path("etc/issuer.key"))).ok();
+    node.cli("config check").ok();
+}
