@@ -18,9 +18,9 @@ pub fn run() -> Result<()> {
         .arg(host::target_dir().join("bpf-lint"))
         .args(["--", "-D", "warnings"])
         .run()?;
-    python::module("ruff format --no-cache --check examples")?.run()?;
-    python::module("ruff check --no-cache examples")?.run()?;
-    python::module("mypy --strict --cache-dir /dev/null examples")?.run()?;
+    python::module("ruff format --no-cache --check examples tests/src")?.run()?;
+    python::module("ruff check --no-cache examples tests/src")?.run()?;
+    python::module("mypy --strict --cache-dir /dev/null examples tests/src")?.run()?;
     Command::new("shellcheck").current_dir(host::workspace()).args(shell_scripts()?).run()
 }
 

@@ -59,6 +59,17 @@ pub fn unique(stem: &str) -> String {
     format!("{stem}-{}-{}", process::id(), NEXT.fetch_add(1, Ordering::Relaxed))
 }
 
+/// A file that `cargo xtask setup` made. A guest has the host's files, but not its environment.
+pub fn cached(path: &str) -> String {
+    let home = option_env!("HOME").unwrap_or_default();
+    let cache = option_env!("XDG_CACHE_HOME").map_or(format!("{home}/.cache"), String::from);
+    format!("{cache}/pass-agent/{path}")
+}
+
+pub fn python() -> String {
+    cached("python/bin/python")
+}
+
 /// An unused path, free of spaces, on tmpfs.
 pub fn scratch(stem: &str) -> String {
     format!("{HOME}/{}", unique(stem))

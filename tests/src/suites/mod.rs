@@ -3,6 +3,7 @@
 mod authority;
 pub mod files;
 mod gate;
+mod gateway;
 mod harness;
 pub mod names;
 mod packages;
@@ -17,6 +18,7 @@ pub fn all() -> Vec<Test> {
         names::tests(),
         files::tests(),
         authority::tests(),
+        gateway::tests(),
         packages::tests(),
         soak::tests(),
     ]

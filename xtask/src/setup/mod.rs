@@ -1,5 +1,6 @@
 //! `cargo xtask setup`. Each step looks before it acts, so a second run takes no time.
 
+mod anvil;
 mod apt;
 mod kernel;
 mod linker;
@@ -34,6 +35,7 @@ pub fn for_guests() -> Result<()> {
     let _turn = take_turn()?;
     apt::install_tools()?;
     python::install()?;
+    anvil::install()?;
     kernel::download_missing(&Kernel::ALL, Arch::X86_64)
 }
 

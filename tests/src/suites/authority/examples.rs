@@ -19,7 +19,7 @@ fn pass_minted_in_python_is_admitted_and_used() {
     let (node, server) = (node(), Server::tcp(LOCAL));
     let session = under(&node, &format!("allow = {{ net = '{server}', onRequest = true }}"));
     let id = session.describe()["id"].as_str().unwrap().to_owned();
-    let mut mint = Command::new(python());
+    let mut mint = Command::new(pass_tests::guest::python());
     mint.arg(format!("{EXAMPLES}/mint_pass.py"));
     mint.args([&key(&node, "issuer"), "issuer", &id, &server.to_string()]);
     let pass = Pass::new(mint.reply().ok().stdout);
@@ -38,11 +38,4 @@ fn example_mandates_are_well_formed() {
         let mut check = Node::stopped().command("mandate check --json");
         assert_eq!(check.arg(format!("{EXAMPLES}/{file}")).reply().ok().json()["name"], name);
     }
-}
-
-/// The one that `cargo xtask setup` made. A guest has the host's files, but not its environment.
-fn python() -> String {
-    let home = option_env!("HOME").unwrap_or_default();
-    let cache = option_env!("XDG_CACHE_HOME").map_or(format!("{home}/.cache"), String::from);
-    format!("{cache}/pass-agent/python/bin/python")
 }

@@ -25,9 +25,13 @@ pub fn publish(name: &str, addresses: &[IpAddr]) {
 
 /// Whether any message that reached the server held `label`, in any letter case.
 pub fn saw(label: &str) -> bool {
+    count(label) > 0
+}
+
+pub fn count(label: &str) -> usize {
     let all = fs::read(format!("{HOME}/queries")).unwrap().to_ascii_lowercase();
     let wanted = [&[label.len() as u8], label.as_bytes()].concat();
-    all.windows(wanted.len()).any(|bytes| bytes == wanted)
+    all.windows(wanted.len()).filter(|bytes| *bytes == wanted).count()
 }
 
 pub fn query(name: &str, kind: u16) -> Vec<u8> {

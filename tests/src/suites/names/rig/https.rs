@@ -8,13 +8,13 @@ use std::sync::{Arc, Barrier, Mutex};
 use std::thread;
 
 use pass_tests::guest;
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use rcgen::{CertificateParams, CertifiedIssuer, Issuer, KeyPair};
 use rustls::crypto::{CryptoProvider, ring};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, ClientConnection, ServerConfig, ServerConnection, StreamOwned};
 
-use super::network;
+use super::{authority, network};
 
 /// Each half of `/halves`.
 pub const HALF: usize = 500_000;
@@ -45,24 +45,10 @@ struct Shared {
 impl Site {
     /// It takes only P-256, which most clients send no key share for, so they send a second hello.
     pub fn new(address: &str, names: &[&str]) -> Self {
-        let mut authority = CertificateParams::default();
-        authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        authority.key_usages = vec![rcgen::KeyUsagePurpose::KeyCertSign];
-        authority.distinguished_name.push(DnType::CommonName, "Test CA");
-        let ca = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
-        let names: Vec<_> = names.iter().map(|&name| name.to_owned()).collect();
-        let (mut leaf, key) =
-            (CertificateParams::new(names).unwrap(), KeyPair::generate().unwrap());
-        leaf.use_authority_key_identifier_extension = true;
-        let chain = vec![leaf.signed_by(&key, &ca).unwrap().into()];
+        let ca = CertifiedIssuer::self_signed(authority::params(), KeyPair::generate().unwrap())
+            .unwrap();
         let provider = CryptoProvider { kx_groups: vec![ring::kx_group::SECP256R1], ..provider() };
-        let config = ServerConfig::builder_with_provider(provider.into())
-            .with_safe_default_protocol_versions()
-            .unwrap()
-            .with_no_client_auth()
-            .with_single_cert(chain, PrivateKeyDer::Pkcs8(key.serialize_der().into()));
-        let config = Arc::new(config.unwrap());
-
+        let config = Arc::new(server_config(&ca, names, provider));
         let root = guest::scratch("site");
         let shared = Arc::new(Shared {
             root: root.clone(),
@@ -110,6 +96,24 @@ impl Site {
     }
 }
 
+pub(super) fn server_config(
+    ca: &Issuer<KeyPair>,
+    names: &[&str],
+    provider: CryptoProvider,
+) -> ServerConfig {
+    let names: Vec<_> = names.iter().map(|&name| name.to_owned()).collect();
+    let (mut leaf, key) = (CertificateParams::new(names).unwrap(), KeyPair::generate().unwrap());
+    leaf.use_authority_key_identifier_extension = true;
+    let chain = vec![leaf.signed_by(&key, ca).unwrap().into()];
+    let config = ServerConfig::builder_with_provider(provider.into())
+        .with_safe_default_protocol_versions()
+        .unwrap();
+    config
+        .with_no_client_auth()
+        .with_single_cert(chain, PrivateKeyDer::Pkcs8(key.serialize_der().into()))
+        .unwrap()
+}
+
 /// Opens `/socket` on `host`, and returns the echo of each frame.
 pub(super) fn web_socket(host: &str, ca: &str, frames: &[Vec<u8>]) -> io::Result<Vec<Vec<u8>>> {
     let mut roots = rustls::RootCertStore::empty();
@@ -132,7 +136,7 @@ pub(super) fn web_socket(host: &str, ca: &str, frames: &[Vec<u8>]) -> io::Result
 }
 
 #[expect(deprecated, reason = "the other provider is slow to build, and adds only larger keys")]
-fn provider() -> CryptoProvider {
+pub(super) fn provider() -> CryptoProvider {
     ring::default_provider()
 }
 

@@ -2,6 +2,7 @@
 //! first test to need them sets them up, and they last until the guest stops.
 
 pub mod act;
+pub mod authority;
 pub mod dns;
 pub mod https;
 pub mod network;
@@ -64,9 +65,12 @@ impl Rig {
         self.name(host)
     }
 
-    /// The configuration of a node that asks the mock upstream server.
+    /// The configuration of a node that asks the mock upstream server, and trusts the mock CA.
     pub fn config() -> String {
-        format!("resolv_conf = \"{HOME}/resolv.conf\"\n")
+        format!(
+            "resolv_conf = '{HOME}/resolv.conf'\nupstream_ca = '{}'\n",
+            authority::certificate()
+        )
     }
 }
 
@@ -92,6 +96,7 @@ pub fn helper(argument: &str) {
 
 fn set_up(node: &Node) {
     network::build();
+    authority::create();
     let settings = format!("nameserver {}\n", dns::UPSTREAM);
     fs::write(format!("{HOME}/resolv.conf"), &settings).unwrap();
     // Clients ask the same server, so a query that escaped the daemon would be seen there. The

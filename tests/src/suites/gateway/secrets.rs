@@ -1,0 +1,58 @@
+//! Credentials that the agent uses and never holds.
+
+use std::fs;
+
+use pass_tests::{Run, Test, sh, test};
+
+use super::lab::{CURL, Lab};
+
+const SECRET: &str = "sk-live-0123456789abcdef";
+
+pub fn tests() -> Vec<Test> {
+    vec![
+        test(secret_reaches_authorised_requests_and_nothing_else).on_any_kernel(),
+        test(installed_secret_outlasts_a_restart).on_any_kernel(),
+    ]
+}
+
+/// Promise 12.
+fn secret_reaches_authorised_requests_and_nothing_else() {
+    let lab = Lab::new().with_node("");
+    let script = format!(
+        "env; cat /proc/*/environ 2>/dev/null || true; bearer=\"Authorization: Bearer $TOKEN\"
+        {CURL} -i https://HOST/echo -H \"$bearer\"
+        {CURL} -i https://HOST/echo -u x-access-token:$TOKEN
+        {CURL} https://HOST/shut -H \"$bearer\"
+        {CURL} https://HOST/open/$TOKEN?$TOKEN -d $TOKEN -H \"X-Note: $TOKEN\"
+        {CURL} https://OTHER/ -H \"$bearer\""
+    );
+    let flags = "run --secret TOKEN@HOST --http 'GET https://HOST/echo' --http 'POST https://HOST/open/*' --http 'GET https://OTHER/*' -- sh -c";
+    let reply = lab.command(flags).arg(lab.spell(&script)).env("TOKEN", SECRET).reply().ok();
+    let basic = sh(&format!("printf x-access-token:{SECRET} | base64"));
+    let seen = lab.origin.seen();
+    assert_eq!(seen.len(), 4);
+    assert_eq!(seen[0].headers["authorization"], format!("Bearer {SECRET}"));
+    assert_eq!(seen[1].headers["authorization"], format!("Basic {}", basic.trim()));
+    assert!(!format!("{:?}", &seen[2..]).contains(SECRET));
+
+    lab.node().verify_log();
+    let all = format!("{reply:?}{}", sh(&format!("cat {}/*", lab.node().path("lib/log"))));
+    assert!(
+        reply.stdout.contains("Bearer ****")
+            && !all.contains(SECRET)
+            && !all.contains(&basic[24..44]),
+        "{reply:#?}"
+    );
+}
+
+fn installed_secret_outlasts_a_restart() {
+    let mut lab = Lab::new().with_node("");
+    lab.run("--secret TOKEN@HOST --net HOST:443", "true").exits(125).warns("--preserve-env=TOKEN");
+    fs::create_dir(lab.node().path("etc/secrets")).unwrap();
+    fs::write(lab.node().path("etc/secrets/TOKEN"), format!("\u{feff}{SECRET}\r\n")).unwrap();
+    let agent = lab.under("secrets = 'TOKEN@HOST'\nallow = { net = 'HOST:443' }");
+    lab.own_node().kill();
+    lab.own_node().start();
+    assert_eq!(lab.curl(&agent, "https://HOST/ -H \"X-Api-Key: $TOKEN\""), "ok");
+    assert_eq!(lab.origin.seen()[0].headers["x-api-key"], SECRET);
+}
