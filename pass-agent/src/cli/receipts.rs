@@ -150,6 +150,12 @@ fn verify(
             "The log verifies: {records} records, {} of them receipts. It is {state}.",
             summary.receipts
         )];
+        lines.extend((summary.pruned > 0).then(|| {
+            format!(
+                "Its first {} records were removed for their age or size, as it says itself.",
+                summary.pruned
+            )
+        }));
         lines.extend((unsigned > 0).then(|| {
             format!(
                 "Its last {unsigned} records are under no checkpoint yet, so they prove nothing."

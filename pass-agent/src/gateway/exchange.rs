@@ -74,27 +74,28 @@ impl Exchange {
         raw_head: &[u8],
     ) -> Response<Relay> {
         let (mut head, body) = request.into_parts();
+        let waits_to_send = head.headers.contains_key(header::EXPECT);
+        let judged = intake::judged(&mut head, &body, &self.dialled, raw_head);
+        let mut unread = Some(body);
         let exchange = async {
-            let request = match intake::judged(&mut head, &body, &self.dialled, raw_head) {
+            let request = match judged {
                 Ok(request) => request,
                 Err(why) => {
-                    let host = self
-                        .dialled
-                        .server_name
-                        .as_ref()
-                        .map(|name| name.to_string())
-                        .unwrap_or_default();
-                    return self
-                        .refuse(format!("{host}:{}", self.dialled.port), anyhow!(why))
-                        .await;
+                    let host = self.dialled.server_name.as_ref().map(|name| name.to_string());
+                    let target = format!("{}:{}", host.unwrap_or_default(), self.dialled.port);
+                    return self.refuse(target, anyhow!(why)).await;
                 }
             };
-            match self.admit(request.into(), body, head.version).await? {
+            match self.admit(request.into(), &mut unread, head.version).await? {
                 Ok(admitted) => self.forward(head, admitted).await,
                 Err(refusal) => Ok(refusal),
             }
         };
-        exchange.await.unwrap_or_else(|error| reply::failure(&error))
+        let response = exchange.await.unwrap_or_else(|error| reply::failure(&error));
+        if let Some(body) = unread.filter(|_| !waits_to_send) {
+            intake::discard(body).await;
+        }
+        response
     }
 
     async fn refuse(&self, target: String, why: anyhow::Error) -> Result<Response<Relay>> {
@@ -107,19 +108,19 @@ impl Exchange {
     async fn admit(
         &self,
         mut request: Box<Request>,
-        body: Incoming,
+        unread: &mut Option<Incoming>,
         version: Version,
     ) -> Result<Result<Admitted, Response<Relay>>> {
-        let (Door { gateway, desk, pool }, mut permit) = (&self.door, None);
-        let (mut source, mut wanted) =
-            (Source::Streamed(body), request.len.filter(|len| *len <= SMALL));
+        let Door { gateway, desk, pool } = &self.door;
+        let (mut held, mut wanted) = (None, request.len.filter(|len| *len <= SMALL));
         let mut adapter: Option<Arc<Adapter>> = None;
         loop {
             if let Some(limit) = wanted {
-                let Source::Streamed(body) = source else {
-                    return Err(anyhow!("the body was wanted twice"));
-                };
-                (source, permit) =
+                let body = unread
+                    .as_mut()
+                    .filter(|_| held.is_none())
+                    .context("the body was wanted twice")?;
+                held =
                     match intake::hold(body, &mut request, limit, &desk.room, &gateway.paths.state)
                         .await
                     {
@@ -154,7 +155,10 @@ impl Exchange {
             match gated {
                 Gated::NeedsBody(limit) => wanted = Some(limit),
                 Gated::Open(ticket) => {
-                    let body = Relay::new(source).keeping(Rc::new(permit));
+                    let body = match (held, unread.take()) {
+                        (Some((source, permit)), _) => Relay::new(source).keeping(Rc::new(permit)),
+                        (None, body) => Relay::new(Source::Streamed(body.context("no body")?)),
+                    };
                     return Ok(Ok(Admitted { request, body, ticket, adapter, is_noted: is_ready }));
                 }
                 Gated::Refused(refused) => {

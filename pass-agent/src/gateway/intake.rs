@@ -1,6 +1,6 @@
 //! Reading a client's request into the form that is judged.
 
-use std::{path::Path, sync::Arc};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context as _, Result};
 use http_body_util::BodyExt as _;
@@ -27,6 +27,7 @@ use super::{
 };
 
 const MAX_TARGET: usize = 16 << 10;
+const DISCARD: Duration = Duration::from_secs(5);
 
 /// Refuses a head that could be read in two ways, and takes out the headers that never go on.
 /// `raw` is how the head came over the wire, where that is known.
@@ -133,15 +134,15 @@ fn origin(head: &Parts, Dialled { is_tls, server_name, port }: &Dialled) -> Resu
 /// Reads up to `limit` bytes of the body into `request`. What is too long for memory goes into a
 /// file without a name in `spool`. Gives what is to be sent, unless the body is longer still.
 pub async fn hold(
-    mut body: Incoming,
+    body: &mut Incoming,
     request: &mut Request,
     limit: u64,
     room: &Arc<Semaphore>,
     spool: &Path,
-) -> Result<(Source, Option<OwnedSemaphorePermit>)> {
+) -> Result<Option<(Source, OwnedSemaphorePermit)>> {
     if request.len.is_some_and(|len| len > limit) {
         request.body = Body::TooLong;
-        return Ok((Source::Streamed(body), None));
+        return Ok(None);
     }
     let kib = request.len.unwrap_or(limit).min(MAX_PARSED as u64) >> 10;
     let permit = room.clone().acquire_many_owned(kib as u32).await?;
@@ -169,10 +170,17 @@ pub async fn hold(
     let (digest, bytes) = (Digest(hasher.finalize().into()), Bytes::from(bytes));
     (request.len, request.body) =
         (Some(len), Body::Read(digest, file.is_none().then(|| bytes.clone())));
-    let Some(mut file) = file else { return Ok((Source::Held(bytes), Some(permit))) };
+    let Some(mut file) = file else { return Ok(Some((Source::Held(bytes), permit))) };
     file.flush().await?;
     file.rewind().await?;
-    Ok((Source::Spooled(file, len), Some(permit)))
+    Ok(Some((Source::Spooled(file, len), permit)))
+}
+
+/// Reads the rest of a refused body for a while. Many clients do not look at a reply until they
+/// have sent everything, and would see only a broken connection.
+pub async fn discard(mut body: Incoming) {
+    let rest = async { while let Ok(Some(Ok(_))) = timeout(DISCARD / 5, body.frame()).await {} };
+    let _ = timeout(DISCARD, rest).await;
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -6,6 +6,7 @@ mod gate;
 mod gateway;
 mod harness;
 pub mod names;
+mod operations;
 mod packages;
 mod soak;
 
@@ -19,6 +20,7 @@ pub fn all() -> Vec<Test> {
         files::tests(),
         authority::tests(),
         gateway::tests(),
+        operations::tests(),
         packages::tests(),
         soak::tests(),
     ]

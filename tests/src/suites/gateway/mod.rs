@@ -3,7 +3,7 @@
 mod adapters;
 mod clients;
 mod exact;
-mod lab;
+pub mod lab;
 mod mcp;
 mod origin;
 mod patterns;

@@ -36,7 +36,12 @@ fn secret_reaches_authorised_requests_and_nothing_else() {
     assert!(!format!("{:?}", &seen[2..]).contains(SECRET));
 
     lab.node().verify_log();
-    let all = format!("{reply:?}{}", sh(&format!("cat {}/*", lab.node().path("lib/log"))));
+    let all = format!(
+        "{}{}{}",
+        reply.stdout,
+        reply.stderr,
+        sh(&format!("cat {}/*", lab.node().path("lib/log")))
+    );
     assert!(
         reply.stdout.contains("Bearer ****")
             && !all.contains(SECRET)

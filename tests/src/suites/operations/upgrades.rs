@@ -1,0 +1,119 @@
+//! A new build that takes over, one that cannot, and a daemon that stays away.
+
+use std::{fs, os::unix::fs::FileExt as _};
+
+use pass_tests::{DENIED, Node, Server, Session, Test, guest, sh, test, wait_until};
+
+use super::LOCAL;
+use crate::suites::gateway::lab::{CURL, Lab};
+
+pub fn tests() -> Vec<Test> {
+    vec![
+        test(upgrade_keeps_streams_budgets_and_nonces).alone(),
+        test(failed_upgrade_leaves_the_old_programs_enforcing).on_one_kernel(),
+        test(clients_get_errors_while_the_daemon_stays_away).on_any_kernel(),
+    ]
+}
+
+#[track_caller]
+fn assert_confined(session: &Session) {
+    let (other, file) = (Server::tcp(LOCAL), guest::scratch("file"));
+    assert_eq!(session.probe().tcp(other.address, "other"), DENIED);
+    session.sh(&format!("echo >{file}")).fails();
+    assert!(!fs::exists(file).unwrap());
+}
+
+/// Promises 1, 2 and 3.
+fn upgrade_keeps_streams_budgets_and_nonces() {
+    let (mut node, server, file) = (Node::running(), Server::tcp(LOCAL), guest::file(""));
+    let session = node.session(&format!("--write {file}"));
+    let pass = session.grant(&format!("--net {server} --uses 2 --ttl 30m"));
+    let mut stream = session.probe();
+    stream.connect(server.address).unwrap();
+    let old = guest::Programs::now();
+
+    node.stop();
+    node.program = guest::other_build(1);
+    node.start();
+    old.assert_replaced();
+    assert_confined(&session);
+    session.present(&pass).blocked("NONCE_REPLAYED");
+    stream.write("kept").unwrap();
+    session.probe().tcp(server.address, "second").unwrap();
+    assert_eq!(session.probe().tcp(server.address, "third"), DENIED);
+    server.assert_received(&["kept", "second"]);
+    session.sh(&format!("echo written >>{file}")).ok();
+    assert_eq!(fs::read_to_string(&file).unwrap(), "written\n");
+    assert_eq!(session.receipts().committed().with("target", &server).count(), 2);
+    assert_eq!(session.receipts().committed().with("target", &file).count(), 1);
+    node.verify_log();
+}
+
+/// Promise 7.
+fn failed_upgrade_leaves_the_old_programs_enforcing() {
+    let (mut node, server) = (Node::running(), Server::tcp(LOCAL));
+    let session = node.session(&format!("--net {server} --ttl 30m"));
+    node.stop();
+
+    // What follows the byte in which two builds differ is the rest of the object's header.
+    node.program = guest::other_build(1);
+    let differing = sh(&format!("cmp -l {} {} | awk '{{print $1}}'", guest::AGENT, node.program));
+    let broken = fs::File::options().write(true).open(&node.program).unwrap();
+    broken.write_all_at(&[0xff; 40], differing.trim().parse().unwrap()).unwrap();
+    drop(broken);
+    node.cli("daemon").exits(1).warns("the earlier programs keep enforcing");
+    assert_confined(&session);
+
+    node.program = guest::AGENT.into();
+    let control = node.path("bpf/pass-agent/maps/CONTROL");
+    flip_layout(&control);
+    node.cli("daemon").exits(1).warns("does not know").warns("pass-agent unload");
+    assert_confined(&session);
+    session.probe().tcp(server.address, "meanwhile").unwrap();
+
+    flip_layout(&control);
+    node.start();
+    session.probe().tcp(server.address, "after").unwrap();
+    server.assert_received(&["meanwhile", "after"]);
+    assert_eq!(session.receipts().committed().with("target", &server).count(), 2);
+}
+
+/// Changes the number by which a build knows the maps' layout, or changes it back.
+fn flip_layout(pin: &str) {
+    const BPF_OBJ_GET: i32 = 7;
+    const LAYOUT_WORD: usize = 2;
+    let path = std::ffi::CString::new(pin).unwrap();
+    let attributes = [path.as_ptr() as u64, 0];
+    // SAFETY: the kernel reads the path, and the map's first page holds the word.
+    unsafe {
+        let map = libc::syscall(libc::SYS_bpf, BPF_OBJ_GET, &raw const attributes, 16) as i32;
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        let page = libc::mmap(std::ptr::null_mut(), 4096, access, libc::MAP_SHARED, map, 0);
+        assert_ne!(page, libc::MAP_FAILED, "{pin}");
+        *page.cast::<u64>().add(LAYOUT_WORD) ^= 1 << 32;
+    }
+}
+
+/// Promise 7. Once the last pass has run out, nothing changes however long the daemon stays away.
+fn clients_get_errors_while_the_daemon_stays_away() {
+    const COULD_NOT_RESOLVE: i32 = 6;
+    const COULD_NOT_CONNECT: i32 = 7;
+    let (mut lab, server) = (Lab::new().with_node("renewal = '2s'"), Server::http(LOCAL));
+    let agent = lab.under(&format!(
+        "allow = [{{ net = ['{server}', 'OTHER:443'] }}, {{ http = 'GET https://HOST/*' }}]"
+    ));
+    lab.curl(&agent, &format!("-f {server} https://HOST/before"));
+    let curl = |url: &str| agent.session.sh(&format!("{CURL} --max-time 8 {url}")).code;
+    let urls = ["https://HOST/", "https://OTHER/", "http://pass.internal/v1/session"]
+        .map(|url| lab.spell(url));
+    lab.own_node().kill();
+    wait_until("the pass has run out", || curl(&server.to_string()) == COULD_NOT_CONNECT);
+    for url in urls {
+        let code = curl(&url);
+        assert!([COULD_NOT_RESOLVE, COULD_NOT_CONNECT].contains(&code), "{url}: {code}");
+    }
+    lab.own_node().start();
+    wait_until("the session has recovered", || curl(&server.to_string()) == 0);
+    lab.curl(&agent, "-f https://HOST/after");
+    lab.assert_got(&["GET HOST/before", "GET HOST/after"]);
+}
