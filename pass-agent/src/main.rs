@@ -22,6 +22,7 @@ mod gateway;
 mod resolver;
 
 mod daemon;
+mod views;
 
 mod cli;
 mod oci;

@@ -5,17 +5,21 @@ mod base;
 mod conformance;
 mod grants;
 mod inputs;
+mod learn;
 mod mandates;
 mod manual;
+mod mcp;
 mod node;
 mod output;
 mod passes;
 mod proof;
 mod receipts;
+mod report;
 mod review;
 mod run;
 mod sessions;
 mod summary;
+mod top;
 mod wrap;
 
 use std::{io, path::PathBuf, process::ExitCode};
@@ -68,6 +72,9 @@ enum Command {
     /// Check whether this host can enforce, and say how to fix it
     #[command(after_help = "Example:\n  sudo pass-agent doctor")]
     Doctor,
+    Top(top::Top),
+    Learn(learn::Learn),
+    Mcp(mcp::Mcp),
     /// Confine an existing cgroup
     #[command(subcommand)]
     Session(sessions::Command),
@@ -156,6 +163,9 @@ fn execute(Cli { root, json, command }: Cli) -> Result<ExitCode> {
         Command::Health => node::health(context),
         Command::Config(command) => command.execute(context),
         Command::Doctor => node::doctor(context),
+        Command::Top(top) => top.execute(context),
+        Command::Learn(learn) => learn.execute(context),
+        Command::Mcp(mcp) => mcp.execute(),
         Command::Session(command) => command.execute(context),
         Command::Keygen(keygen) => keygen.execute(context),
         Command::Issue(issue) => issue.execute(context),

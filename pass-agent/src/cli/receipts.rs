@@ -1,31 +1,36 @@
 //! `receipts list` and `receipts verify`.
 
 use std::{
-    collections::HashMap,
     io::{self, BufWriter, Write as _},
+    os::fd::AsFd as _,
     path::PathBuf,
     process::ExitCode,
 };
 
-use anyhow::{Context as _, Result, ensure};
-use clap::Subcommand;
-use pass_common::{
-    chain::{Audit, Header},
-    record::{Change, Receipt, SessionChange, Text},
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use jiff::Timestamp;
+use nix::poll::{PollFd, PollFlags, poll};
+use pass_common::{reason::Reason, spelling};
+
+use super::{Context, misuse, output, proof, report};
+use crate::{
+    client::Client,
+    keys,
+    log::{self, Filter, Found, Search, ShownLane},
+    protocol, text,
+    views::{verification, words},
 };
 
-use super::{Context, output, proof};
-use crate::{client::Client, keys, log, protocol, text};
+/// How often `--follow` looks for more.
+const FOLLOW_MS: u8 = 100;
+/// Lines that a match may wait in the buffer for others, which is a few milliseconds.
+const FLUSH_LINES: usize = 4096;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Show commits and denials, oldest first
-    #[command(after_help = "Example:\n  sudo pass-agent receipts list --session build")]
-    List {
-        /// Only those of sessions with this name or id
-        #[arg(long, value_name = "NAME")]
-        session: Option<String>,
-    },
+    List(List),
+    Report(report::Report),
     /// Write a session's proof bundle: its receipts, passes, mandate, approvals and outcomes
     #[command(
         after_help = "Example:\n  sudo pass-agent receipts export --session build --out proof.jsonl"
@@ -55,71 +60,122 @@ pub enum Command {
     },
 }
 
+/// Show commits and denials, oldest first
+#[derive(Args)]
+#[command(
+    after_help = "Examples:\n  sudo pass-agent receipts list --session build --lane slow,block --since 1h\n  sudo pass-agent receipts list --target example.com --follow"
+)]
+pub struct List {
+    /// Only those of sessions with this name or id
+    #[arg(long, value_name = "NAME", value_parser = parse_text)]
+    session: Option<String>,
+    /// Only those in these lanes
+    #[arg(long, value_delimiter = ',', ignore_case = true)]
+    lane: Vec<ShownLane>,
+    /// Only those with these reason codes, such as NO_PASS
+    #[arg(long, value_name = "CODE", value_delimiter = ',', value_parser = parse_reason)]
+    reason: Vec<Reason>,
+    /// Only those whose target holds this as whole words, such as example.com or /srv/work
+    #[arg(long, value_name = "TEXT", value_parser = parse_text, allow_hyphen_values = true)]
+    target: Option<String>,
+    /// From this time on: 2027-01-31T12:00:00Z, a day in UTC, or how long ago, such as 15m
+    #[arg(long, value_name = "TIME", value_parser = parse_moment)]
+    since: Option<Timestamp>,
+    /// Up to this time, written like --since
+    #[arg(long, value_name = "TIME", value_parser = parse_moment)]
+    until: Option<Timestamp>,
+    /// Go on printing receipts as they are written
+    #[arg(long, short, conflicts_with = "until")]
+    follow: bool,
+}
+
 impl Command {
     pub fn execute(self, context: &Context) -> Result<ExitCode> {
-        if !matches!(self, Self::Verify { log: Some(_), .. })
-            && let Ok(Some(mut client)) = Client::connect_if_running(&context.paths)
-        {
-            client.post::<()>(protocol::SYNC, &())?;
+        if !matches!(self, Self::Verify { log: Some(_), .. }) {
+            sync(context)?;
         }
         match self {
-            Self::List { session } => list(context, session.as_deref()),
+            Self::List(list) => list.execute(context),
+            Self::Report(report) => report.execute(context),
             Self::Export { session, out } => proof::export(context, &session, out.as_deref()),
             Self::Verify { log, key, checkpoint } => verify(context, log, key, checkpoint),
         }
     }
 }
 
-fn list(context: &Context, wanted: Option<&str>) -> Result<ExitCode> {
-    let (mut names, mut out) =
-        (HashMap::<Text, String>::new(), BufWriter::new(io::stdout().lock()));
-    log::for_each_line(&context.paths.log(), |line| {
-        let header = Header::parse(line)
-            .context("a line is not a record; run `pass-agent receipts verify`")?;
-        if header.kind == "session"
-            && let SessionChange { session, change: Change::Opened(opening), .. } =
-                serde_json::from_str(line)?
-        {
-            names.insert(session, opening.name);
-        }
-        if header.kind != "receipt" {
-            return Ok(());
-        }
-        let receipt: Receipt = serde_json::from_str(line)?;
-        let name = receipt.session.as_ref().and_then(|id| names.get(id)).map(String::as_str);
-        if wanted.is_some() && wanted != name && wanted != receipt.session.as_deref() {
-            Ok(())
-        } else if context.output.json {
-            Ok(output::write_json(&mut out, line)?)
-        } else {
-            Ok(writeln!(out, "{}", text::for_terminal(&describe(header.time, name, &receipt)))?)
-        }
-    })?;
-    out.flush()?;
-    let is_known = |wanted: &str| names.iter().any(|(id, name)| [&**id, name].contains(&wanted));
-    ensure!(
-        wanted.is_none_or(is_known),
-        "the log has no session {:?}; leave out --session to see them all",
-        wanted.unwrap_or_default()
-    );
-    Ok(ExitCode::SUCCESS)
+/// Has a running daemon put all that has happened into the log.
+pub fn sync(context: &Context) -> Result<()> {
+    match Client::connect_if_running(&context.paths) {
+        Ok(Some(mut client)) => client.post(protocol::SYNC, &()),
+        _ => Ok(()),
+    }
 }
 
-fn describe(time: &str, session: Option<&str>, receipt: &Receipt) -> String {
-    let Receipt { operation, target, reason, count, .. } = receipt;
-    let mut line = format!("{time}  {}  {reason}  {operation} {target}", session.unwrap_or("-"));
-    line.extend((*count > 1).then(|| format!(" ({count} times)")));
-    line.extend(
-        receipt
-            .process
-            .as_ref()
-            .zip(receipt.pid)
-            .map(|(process, pid)| format!("  by {process}[{pid}]")),
-    );
-    line.extend(receipt.pass_id.as_ref().map(|id| format!("  {id}")));
-    line.extend(receipt.review_id.as_ref().map(|id| format!("  {id}")));
-    line.extend(receipt.detail.as_ref().map(|detail| format!("  {detail}")));
-    line
+impl List {
+    fn execute(self, context: &Context) -> Result<ExitCode> {
+        let Self { session, lane: lanes, reason: reasons, target, since, until, follow } = self;
+        if since.zip(until).is_some_and(|(since, until)| since > until) {
+            misuse("--since is later than --until; swap them");
+        }
+        let (filter, directory) = (
+            Filter { session: session.clone(), lanes, reasons, target, since, until },
+            context.paths.log(),
+        );
+        let (mut reader, mut search) = (filter.reader(&directory)?, Search::new(filter));
+        let (mut out, mut lines, mut has_found) = (BufWriter::new(io::stdout().lock()), 0, false);
+        loop {
+            while let Some(line) = reader.next_line()? {
+                if let Some(Found { time, session_name, receipt }) = search.pick(line)? {
+                    has_found = true;
+                    if context.output.json {
+                        output::write_json(&mut out, line)?;
+                    } else {
+                        let line = words::receipt(time, session_name, &receipt);
+                        writeln!(out, "{}", text::for_terminal(&line))?;
+                    }
+                }
+                lines += 1;
+                if lines % FLUSH_LINES == 0 {
+                    out.flush()?;
+                }
+            }
+            out.flush()?;
+            if !follow || reader_leaves() {
+                break;
+            }
+            reader.refresh()?;
+        }
+        // A mistyped name must not pass for a session that did nothing.
+        if let Some(session) = session.filter(|_| !has_found && !follow) {
+            log::find_session(&directory, &session)?;
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// Pauses, and says whether standard output was closed meanwhile, as `head` does.
+fn reader_leaves() -> bool {
+    poll(&mut [PollFd::new(io::stdout().as_fd(), PollFlags::empty())], FOLLOW_MS) == Ok(1)
+}
+
+fn parse_text(text: &str) -> Result<String, &'static str> {
+    (!text.is_empty()).then(|| text.into()).ok_or("it is empty; leave the flag out to see all")
+}
+
+fn parse_reason(text: &str) -> Result<Reason, String> {
+    let code = text.trim().to_uppercase().replace('-', "_");
+    serde_json::from_value(code.into()).map_err(|error| {
+        let known =
+            error.to_string().split_once(", expected ").map(|(_, known)| known.replace('`', ""));
+        format!("that is no reason code; write {}", known.unwrap_or_default())
+    })
+}
+
+fn parse_moment(text: &str) -> Result<Timestamp, String> {
+    let ago = |span: &str| Timestamp::now().checked_sub(spelling::parse_duration(span).ok()?).ok();
+    (spelling::parse_time(text).or_else(|_| spelling::parse_time(&format!("{}T00:00Z", text.trim()))).ok())
+        .or_else(|| ago(text))
+        .ok_or_else(|| "write a time with its zone such as 2027-01-31T12:00:00Z, a day such as 2027-01-31, or how long ago, such as 15m".into())
 }
 
 fn verify(
@@ -133,32 +189,7 @@ fn verify(
     if directory.is_file() || directory == std::path::Path::new("-") {
         return proof::verify(context, &directory, key);
     }
-    // The head first: the daemon may be writing, and the log is never behind its head.
-    let heads: Vec<_> = log::saved_head(&directory)?
-        .into_iter()
-        .chain(checkpoint.as_deref().map(log::read_head).transpose()?)
-        .collect();
-    let mut audit = Audit::new(key, &heads)?;
-    let torn = log::for_each_line(&directory, |line| Ok(audit.line(line)?))?;
-    let summary = audit.finish()?;
-    ensure!(!(torn && heads.is_empty()), "the log is cut off in the middle of a record");
-
-    context.output.show(&summary, |summary| {
-        let (records, unsigned) = (summary.records, summary.records - summary.signed_through);
-        let state = if summary.closed { "closed" } else { "open" };
-        let mut lines = vec![format!(
-            "The log verifies: {records} records, {} of them receipts. It is {state}.",
-            summary.receipts
-        )];
-        lines.extend((unsigned > 0).then(|| {
-            format!(
-                "Its last {unsigned} records are under no checkpoint yet, so they prove nothing."
-            )
-        }));
-        lines
-            .extend((summary.gaps > 0).then(|| {
-                format!("It marks {} gaps, where receipts may be missing.", summary.gaps)
-            }));
-        lines
-    })
+    let kept = checkpoint.as_deref().map(log::read_head).transpose()?;
+    let summary = verification::verify(&directory, key, kept, |_| Ok(()))?;
+    context.output.show(&summary, verification::describe)
 }

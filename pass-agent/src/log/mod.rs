@@ -1,8 +1,13 @@
 //! The receipt log on disk: a directory of segments, and the signed head beside them.
 
+mod index;
 mod reader;
 mod retention;
+#[cfg(test)]
+pub mod sample;
+mod search;
 mod shipping;
+mod terms;
 mod writer;
 
 use std::{
@@ -14,9 +19,11 @@ use anyhow::{Context as _, Result};
 use pass_common::chain::Head;
 
 pub use self::{
-    reader::{for_each_line, read_lines},
+    reader::{Reader, for_each_line, read_lines},
     retention::{Bounds, overdue, remove},
+    search::{Filter, Found, Search, find_session, session_reader},
     shipping::{Shipment, shipped},
+    terms::{ShownLane, header},
     writer::Log,
 };
 

@@ -204,6 +204,7 @@ impl Log {
                     tracing::warn!("cannot compress log segment {start}: {error}");
                 }
             }
+            super::index::update(&directory);
         });
     }
 

@@ -28,7 +28,11 @@ use pass_common::{
 use tokio::sync::watch;
 
 use self::marker::Marker;
-pub use self::session::{Footing, MandatePlan, PlannedGrant, Source, Trees};
+pub use self::{
+    project::may_name_settings,
+    protected::is_listed_as_protected,
+    session::{Footing, MandatePlan, PlannedGrant, Source, Trees},
+};
 use crate::{
     config::{Config, Paths},
     kernel::{Kernel, Marks},

@@ -60,6 +60,17 @@ pub fn protect_settings(marker: &mut Marker, directory: &Path) {
     }
 }
 
+/// Whether this is one of the settings, or one of the files that the kernel knows by name.
+pub fn is_setting(path: &Path) -> bool {
+    const BY_NAME: &str = ".envrc .git/hooks .git/config .git/config.worktree .git/commondir";
+    SETTINGS.split_whitespace().chain(BY_NAME.split_whitespace()).any(|end| path.ends_with(end))
+}
+
+/// Whether a pass for the names that start so could reach a project's settings without the project.
+pub fn may_name_settings(start: &str) -> bool {
+    SETTINGS.split_whitespace().any(|path| path.starts_with(start))
+}
+
 /// Follows a checkout's pointers, to wherever its hooks and configuration really are.
 fn protect_checkout(marker: &mut Marker, checkout: &Path) {
     let link = checkout.join(".git");

@@ -63,6 +63,18 @@ pub fn protect_defaults(marker: &mut Marker, request: &Protected) {
     }
 }
 
+/// Whether the default lists hold this path or one above it, going by spelling alone.
+pub fn is_listed_as_protected<'a>(path: &Path, mut homes: impl Iterator<Item = &'a Path>) -> bool {
+    let is_below = |base: &Path, lists: [&str; 2]| {
+        let mut listed = lists.into_iter().flat_map(str::split_whitespace);
+        path.strip_prefix(base).is_ok_and(|rest| listed.any(|start| rest.starts_with(start)))
+    };
+    let has_dot_name = path.iter().any(|name| name.as_encoded_bytes().starts_with(b"."));
+    is_below(Path::new("/etc"), [SECRET_ON_NODE, RUN_ON_NODE])
+        || homes.any(|home| is_below(home, [SECRET_IN_HOME, RUN_FROM_HOME]))
+        || has_dot_name && path.ancestors().any(project::is_setting)
+}
+
 fn protect_each(marker: &mut Marker, base: &Path, secret: &str, run_later: &str) {
     for (list, flags) in [(secret, Mark::NO_READ), (run_later, Mark::NO_WRITE)] {
         list.split_whitespace().for_each(|relative| marker.protect_below(base, relative, flags));

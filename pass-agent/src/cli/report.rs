@@ -1,0 +1,60 @@
+//! `receipts report`.
+
+use std::{
+    fs,
+    io::{self, IsTerminal as _, Write as _},
+    path::PathBuf,
+    process::ExitCode,
+};
+
+use anyhow::{Context as _, Result, bail};
+use clap::Args;
+
+use super::{Context, misuse, output};
+use crate::{keys, log, views::report};
+
+/// Write one HTML page: lanes over time, budgets, unused authority, and whether the log verifies
+#[derive(Args)]
+#[command(after_help = "Example:\n  sudo pass-agent receipts report --out report.html")]
+pub struct Report {
+    /// Only the sessions with this name or id. The whole log is still verified
+    #[arg(long, value_name = "NAME")]
+    session: Option<String>,
+    /// Write to this file, and not to standard output
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+}
+
+impl Report {
+    pub fn execute(self, context: &Context) -> Result<ExitCode> {
+        if self.out.is_none() && !context.output.json && io::stdout().is_terminal() {
+            misuse("the report is a web page; save it, as in --out report.html");
+        }
+        let directory = context.paths.log();
+        // What would fail in the end should not take a long log's time first.
+        match &self.session {
+            Some(session) => log::find_session(&directory, session).map(drop)?,
+            None => log::Reader::open(&directory).map(drop)?,
+        }
+        let key = keys::read_public(&context.paths.node_public_key())?;
+        let cannot_write = |path: &PathBuf| {
+            format!("cannot write {}; name another place with --out", path.display())
+        };
+        let mut out: Box<dyn io::Write> = match &self.out {
+            Some(path) => Box::new(fs::File::create(path).with_context(|| cannot_write(path))?),
+            None => Box::new(io::stdout()),
+        };
+
+        let report = report::gather(&directory, key, self.session);
+        if context.output.json {
+            output::write_json(&mut out, &serde_json::to_string(&report)?)?;
+        } else {
+            out.write_all(report::page(&report).as_bytes())?;
+        }
+        out.flush()?;
+        if let Some(fault) = report.fault {
+            bail!("the report is written, but the log does not verify: {fault}");
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
