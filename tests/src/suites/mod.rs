@@ -8,6 +8,7 @@ mod harness;
 pub mod names;
 mod packages;
 mod soak;
+mod views;
 
 use pass_tests::Test;
 
@@ -21,6 +22,7 @@ pub fn all() -> Vec<Test> {
         gateway::tests(),
         packages::tests(),
         soak::tests(),
+        views::tests(),
     ]
     .into_iter()
     .flatten()

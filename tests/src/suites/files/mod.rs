@@ -10,7 +10,7 @@ mod processes;
 mod programs;
 mod protected;
 mod reports;
-mod rig;
+pub mod rig;
 mod tools;
 
 use pass_tests::Test;
