@@ -4,6 +4,7 @@ mod files;
 mod host;
 mod native;
 mod node;
+mod receipts;
 mod rounds;
 mod table;
 mod worker;
@@ -18,6 +19,8 @@ enum Task {
     Native(native::Args),
     /// Measure files and builds, in a guest
     Files { agent: PathBuf },
+    /// Measure filtered lists and the report on a generated log, as root
+    Receipts(receipts::Args),
     /// Do the jobs that come on standard input
     Worker,
 }
@@ -26,6 +29,7 @@ fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Native(args) => native::run(&args),
         Task::Files { agent } => files::run(&agent),
+        Task::Receipts(args) => receipts::run(&args),
         Task::Worker => worker::serve(),
     };
     if let Err(error) = &outcome {
