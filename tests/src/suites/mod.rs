@@ -9,6 +9,7 @@ pub mod names;
 mod operations;
 mod packages;
 mod soak;
+mod views;
 
 use pass_tests::Test;
 
@@ -23,6 +24,7 @@ pub fn all() -> Vec<Test> {
         operations::tests(),
         packages::tests(),
         soak::tests(),
+        views::tests(),
     ]
     .into_iter()
     .flatten()

@@ -62,7 +62,7 @@ fn log_keeps_to_its_size_and_what_remains_verifies() {
     node.start();
     session.present(&pass).blocked("NONCE_REPLAYED");
     assert_eq!(hundred(&session, &server), 10);
-    assert!(node.cli("receipts verify").ok().stdout.contains("were removed"));
+    assert!(node.cli("receipts verify").ok().stdout.contains("were pruned"));
     node.stop();
     sh(&format!("cd {log}; rm $(ls 0* | head -1 | cut -d. -f1).*"));
     node.cli("receipts verify").fails();
