@@ -16,7 +16,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.instance }} does not enforce"
-          description: Run `pass-agent doctor` there.
+          description: Its daemon was started with --observe, so nothing is denied.
 
       - alert: PassAgentLogFull
         expr: pass_agent_log_has_room == 0
@@ -30,8 +30,22 @@ groups:
         expr: increase(pass_agent_unrecorded_total[10m]) > 0
         labels: { severity: warning }
         annotations:
-          summary: Events on {{ $labels.instance }} were counted but not recorded
+          summary: Denials on {{ $labels.instance }} were counted but not recorded
           description: The log's `gap` records say which.
+
+      - alert: PassAgentSessionOverQuota
+        expr: pass_agent_sessions_over_quota > 0
+        labels: { severity: warning }
+        annotations:
+          summary: A session on {{ $labels.instance }} has used up its share of the log
+          description: Close it, or raise `session_quota`.
+
+      - alert: PassAgentCollectorBehind
+        expr: min_over_time(pass_agent_unshipped_records[15m]) > 1000
+        labels: { severity: warning }
+        annotations:
+          summary: The collector is {{ $value }} records behind {{ $labels.instance }}
+          description: What has not been shipped is not pruned, so the disk can fill.
 
       - alert: PassAgentBadConfiguration
         expr: pass_agent_config_ok == 0

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use nix::sched::{CloneFlags, unshare};
-use pass_tests::{Node, Run, Server, Session, Test, guest, sh, test, wait_until};
+use pass_tests::{Engine, Node, Run, Server, Session, Test, guest, sh, test, wait_until};
 
 use super::service::{LOCAL, Service, amend_unit, property, systemctl};
 
@@ -18,16 +18,18 @@ const WAIT: Duration = Duration::from_secs(10);
 type Duty = fn(&Node) -> bool;
 
 /// Each capability, with something that the daemon cannot do without it.
-const DUTIES: [(&str, Duty); 5] = [
+const DUTIES: [(&str, Duty); 6] = [
     ("cap_dac_override", marks_a_private_directory),
     ("cap_kill", kills_the_holder_of_a_mapping),
     ("cap_net_admin", destroys_a_dead_socket),
+    ("cap_sys_chroot", grants_a_path_in_a_container),
     ("cap_sys_ptrace", serves_in_another_network_namespace),
     ("cap_sys_admin", serves_in_another_network_namespace),
 ];
 
 pub fn tests() -> Vec<Test> {
-    vec![test(unit_lets_the_daemon_do_its_duties), test(unit_has_no_spare_capability)]
+    let tests = [test(unit_lets_the_daemon_do_its_duties), test(unit_has_no_spare_capability)];
+    tests.map(Test::with_containers).into()
 }
 
 fn unit_lets_the_daemon_do_its_duties() {
@@ -91,6 +93,17 @@ fn destroys_a_dead_socket(node: &Node) -> bool {
     probe.start_blocked_read();
     session.revoke();
     soon(|| probe.poll().is_some())
+}
+
+fn grants_a_path_in_a_container(node: &Node) -> bool {
+    fs::write(node.path("etc/mandates/writer.toml"), "allow = [{ write = '/work' }]").unwrap();
+    let volume = guest::scratch("volume");
+    fs::create_dir(&volume).unwrap();
+    let flags = "--rm --network none --runtime pass --annotation pass-agent.mandate=writer";
+    let podman = Engine::podman(&[("pass", "/usr/bin/pass-agent-crun")]);
+    let script = "echo >/etc/other || echo >/work/file";
+    eprintln!("{:#?}", podman.run(&format!("{flags} --volume {volume}:/work"), script));
+    fs::exists(format!("{volume}/file")).unwrap()
 }
 
 fn serves_in_another_network_namespace(node: &Node) -> bool {

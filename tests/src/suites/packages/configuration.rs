@@ -1,5 +1,7 @@
 //! The commented configuration that the packages ship.
 
+use std::fs;
+
 use pass_tests::{Node, Test, test};
 
 const TEMPLATE: &str = include_str!("../../../../packaging/config.toml");
@@ -37,5 +39,9 @@ fn template_is_valid_without_its_comments() {
     let node = Node::stopped();
     node.configure(&settings().collect::<Vec<_>>().join("\n"));
     node.cli(&format!("keygen --out {}", node.path("etc/issuer.key"))).ok();
+    let authority = rcgen::generate_simple_self_signed(["ca.test".into()]).unwrap();
+    fs::write(node.path("etc/company-ca.pem"), authority.cert.pem()).unwrap();
+    fs::create_dir(node.path("etc/mandates")).unwrap();
+    fs::write(node.path("etc/mandates/restricted.toml"), "allow = []").unwrap();
     node.cli("config check").ok();
 }
