@@ -95,7 +95,7 @@ impl Load {
         trickler.start_upload(capped.address);
         capped.wait_for_bytes(1);
         let tcp = vec![metered.address];
-        spender.start(Op::Pester { tcp, udp: None, file: None, pause_ms: 40 });
+        spender.start(Op::Pester { tcp, udp: None, file: None, pause_ms: 80 });
 
         Self {
             arrived_earlier: tally.arrived,

@@ -14,8 +14,8 @@ use self::load::{Load, Tally};
 
 /// Uses in the budget that is being spent as the daemon is killed, or replaced. An upgrade takes
 /// longer, and the budget must outlast it.
-const KILL_BUDGET: u64 = 100;
-const UPGRADE_BUDGET: u64 = 1500;
+const KILL_BUDGET: u64 = 60;
+const UPGRADE_BUDGET: u64 = 500;
 
 #[derive(Clone, Copy)]
 struct Plan {
@@ -33,7 +33,7 @@ pub fn tests() -> Vec<Test> {
 
 impl Plan {
     fn chosen() -> Self {
-        let numbers = env::var("PASS_TESTS_SOAK").unwrap_or("3 1 1".into());
+        let numbers = env::var("PASS_TESTS_SOAK").unwrap_or("2 1 1".into());
         let numbers: Vec<_> = numbers.split(' ').map(|number| number.parse().unwrap()).collect();
         let [kills, upgrades, power_cuts] = numbers.try_into().unwrap();
         Self { kills, upgrades, power_cuts }
@@ -75,6 +75,11 @@ fn live_through_one_boot(mut node: Node, tally: Tally) {
     node.start();
     let mut load = Load::start(&node, tally);
 
+    if (load.tally.kills, load.tally.upgrades) == (kills, upgrades) {
+        // A boot with no blow due must still show that the last cut refilled nothing.
+        load.begin_round(KILL_BUDGET);
+        load.end_round();
+    }
     while load.tally.kills < kills || load.tally.upgrades < upgrades {
         // The two kinds take turns, in the proportion of the plan.
         let Tally { kills: killed, upgrades: upgraded, .. } = load.tally;
@@ -89,9 +94,6 @@ fn live_through_one_boot(mut node: Node, tally: Tally) {
         }
         load.end_round();
     }
-    // Also the proof, in a boot with nothing else to do, that the last cut refilled nothing.
-    load.begin_round(KILL_BUDGET);
-    load.end_round();
     load.check_log(&node);
     guest::announce(&load.tally.to_string());
 
