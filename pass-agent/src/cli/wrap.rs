@@ -88,11 +88,12 @@ impl Wrapper {
         };
         if let Some(refusal) = verdicts.iter().find(|verdict| verdict.lane != Lane::Fast) {
             let reply = refusal.explain(None, Some(line));
-            return Ok(if reply.is_array() || reply.get("id").is_some() {
-                writeln!(io::stdout(), "{reply}")?
+            if reply.is_array() || reply.get("id").is_some() {
+                writeln!(io::stdout(), "{reply}")?;
             } else {
-                complain(&anyhow!("{reply}"))
-            });
+                complain(&anyhow!("{reply}"));
+            }
+            return Ok(());
         }
         // A server may split lines at more characters than we do, so it gets a fresh one.
         let message: Value = serde_json::from_str(line)?;

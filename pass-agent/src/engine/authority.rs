@@ -67,6 +67,14 @@ impl Engine {
     ) -> Result<SessionView> {
         let (handle, session) = self.open_session_named(name)?;
         let id = session.id.clone();
+        let secrets = |policy: &Arc<Policy>| {
+            policy.mandate.secrets.iter().map(ToString::to_string).collect::<BTreeSet<_>>()
+        };
+        ensure!(
+            plan.as_ref().is_none_or(|plan| secrets(&plan.policy)
+                == session.policy.as_ref().map(secrets).unwrap_or_default()),
+            "a session's secrets are fixed as it opens; leave them as they are, or open a new session"
+        );
         if update != Update::default() {
             ensure!(
                 serde_json::to_vec(&update)?.len() <= 16 << 10,

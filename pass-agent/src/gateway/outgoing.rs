@@ -67,9 +67,10 @@ pub fn build(
     if let Some(protocol) = &judged.upgrade {
         headers.insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
         headers.insert(header::UPGRADE, protocol.try_into()?);
-        // The handshake cannot do without these.
-        for name in [header::SEC_WEBSOCKET_KEY, header::SEC_WEBSOCKET_VERSION] {
-            headers.extend(head.headers.get(&name).map(|value| (name, value.clone())));
+        // The handshake cannot do without these, and their lengths are fixed.
+        for (name, len) in [(header::SEC_WEBSOCKET_KEY, 24), (header::SEC_WEBSOCKET_VERSION, 2)] {
+            let value = head.headers.get(&name).filter(|value| value.len() == len);
+            headers.extend(value.map(|value| (name, value.clone())));
         }
     }
     let expects_body = [Method::POST, Method::PUT, Method::PATCH].contains(&head.method);

@@ -63,8 +63,10 @@ pub struct Route {
 pub struct Pool {
     namespace: Arc<Namespace>,
     idle: RefCell<HashMap<Route, Vec<(Connection, Instant)>>>,
-    addresses: RefCell<HashMap<(Host, bool), (Vec<IpAddr>, Instant)>>,
+    addresses: RefCell<HashMap<(Host, bool), Found>>,
 }
+
+type Found = (Vec<IpAddr>, Instant);
 
 pub enum Connection {
     /// Aborting its task resets it, and so drops what it has yet to send.

@@ -30,7 +30,7 @@ pub struct Check {
 /// Looks, and changes nothing. The daemon's self-test has the last word.
 pub fn check(paths: &Paths) -> Vec<Check> {
     let checks = [
-        ("root", false, root()),
+        ("root", false, root().and_then(|found| capabilities().map(|()| found))),
         ("kernel", false, version()),
         ("btf", false, types()),
         (
@@ -82,6 +82,20 @@ pub fn root() -> Result<String, String> {
     } else {
         Err("this takes root; run it with sudo".into())
     }
+}
+
+/// Without these two no program can be attached. A container's root usually lacks them.
+fn capabilities() -> Result<(), String> {
+    const NET_AND_SYS_ADMIN: u64 = 1 << 12 | 1 << 21;
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let held = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:\t")?, 16).ok());
+    if held.is_none_or(|held| held & NET_AND_SYS_ADMIN == NET_AND_SYS_ADMIN) {
+        return Ok(());
+    }
+    Err("root lacks CAP_SYS_ADMIN or CAP_NET_ADMIN here; run it on the host, or give it both"
+        .into())
 }
 
 fn version() -> Result<String, String> {

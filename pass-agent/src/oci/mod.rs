@@ -54,7 +54,7 @@ fn handle(call: &Call) -> Result<ExitCode> {
         verb @ ("create" | "run" | "restore") => {
             let (spec, config) =
                 (Spec::read(&call.bundle().join("config.json"))?, Config::load(&paths.config)?);
-            if let Some(mandate) = spec.mandate(call.id()).or(config.default_mandate.clone()) {
+            if let Some(mandate) = spec.mandate(call.id())?.or(config.default_mandate.clone()) {
                 ensure!(
                     verb == "create",
                     "a container with a mandate is started with `create` and `start`, and not with `{verb}`"

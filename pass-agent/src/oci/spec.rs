@@ -21,24 +21,37 @@ impl Spec {
         Ok(Self { path: path.into(), json: read(path)? })
     }
 
-    /// From an annotation, or from a label of Docker's. Docker tells a runtime of no label, but
-    /// keeps them beside the files that it mounts.
-    pub fn mandate(&self, id: &str) -> Option<String> {
+    /// From an annotation, or from a label of Docker's.
+    pub fn mandate(&self, id: &str) -> Result<Option<String>> {
+        let name = match self.json["annotations"][KEY].as_str() {
+            Some(name) => Some(name.into()),
+            None => self.docker_label(id)?,
+        };
+        Ok(name.map(|name| name.trim().into()))
+    }
+
+    /// Docker tells a runtime of no label, but keeps them beside the files that it mounts. They
+    /// include the image's, and an image must not choose its own authority.
+    fn docker_label(&self, id: &str) -> Result<Option<String>> {
         let beside = self.mounts().filter_map(|mount| {
             Path::new(mount["source"].as_str()?).ancestors().find(|place| place.ends_with(id))
         });
         let usual = Path::new("/var/lib/docker/containers").join(id);
-        let label = || {
-            let container = beside
-                .chain([&*usual])
-                .find_map(|place| read(&place.join("config.v2.json")).ok())?;
-            container["Config"]["Labels"][KEY].as_str().map(String::from)
+        let Some(place) =
+            beside.chain([&*usual]).find(|place| place.join("config.v2.json").exists())
+        else {
+            return Ok(None);
         };
-        self.json["annotations"][KEY]
-            .as_str()
-            .map(String::from)
-            .or_else(label)
-            .map(|name| name.trim().into())
+        let container = read(&place.join("config.v2.json"))?;
+        let Some(label) = container["Config"]["Labels"][KEY].as_str() else { return Ok(None) };
+        let [driver, image] =
+            ["Driver", "Image"].map(|key| container[key].as_str().unwrap_or_default());
+        let image = format!("../../image/{driver}/imagedb/content/{}", image.replace(':', "/"));
+        ensure!(
+            read(&place.join(image)).is_ok_and(|image| image["config"]["Labels"][KEY] != label),
+            "the label {KEY} may come from the image, which cannot choose its mandate; use --annotation, or an image without that label"
+        );
+        Ok(Some(label.into()))
     }
 
     pub fn home(&self) -> PathBuf {

@@ -141,7 +141,7 @@ pub fn request(
         return Ok(Passage::NeedsBody(wanted_len.unwrap_or(0).max(MAX_PARSED as u64)));
     }
 
-    let action = match adapter.filter(|_| reviewed.is_empty()) {
+    let action = match adapter.filter(|adapter| reviewed.is_empty() && is_for(adapter, request)) {
         Some(adapter) => Action::Adapter(adapter.name.clone()),
         None => Action::Http(request.exact().into()),
     };
@@ -194,15 +194,23 @@ fn fit(grant: &Grant, session: &Session, attempt: &Attempt, adapter: Option<&Arc
         Action::Http(scope) if adapter.is_none() || scope.is_exact() || request.only_reads() => {
             return scope.admits(request);
         }
-        Action::Net(_) => {
+        Action::Net(destination) => {
             grant.lease.action.covers(&Action::Net(request.line.origin.destination()))
+                && (request.line.origin.is_tls || !destination.needs_tls())
                 && request.upgrade.as_deref().is_none_or(|protocol| protocol == "websocket")
                 && (request.only_reads() || attempt.adapters_of_origin(session).next().is_none())
         }
-        Action::Adapter(name) => adapter.is_some_and(|adapter| adapter.name == *name),
+        Action::Adapter(name) => {
+            adapter.is_some_and(|adapter| adapter.name == *name && is_for(adapter, request))
+        }
         _ => false,
     };
     if fits { Fit::Yes } else { Fit::No }
+}
+
+/// A read outside the adapter's routes is left to other passes.
+fn is_for(adapter: &Adapter, request: &Request) -> bool {
+    adapter.claims(request) || !request.only_reads()
 }
 
 /// A request from which nothing was derived gets a receipt of its own.

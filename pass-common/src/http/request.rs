@@ -108,6 +108,29 @@ impl Request {
         }
     }
 
+    /// Whether a server might take its method from a `_method` in the body.
+    pub(super) fn can_name_a_method(&self) -> bool {
+        let kind = self.media_type();
+        let has_fields = kind.is_empty()
+            || self.is_form()
+            || kind.starts_with("multipart/")
+            || kind.ends_with("json");
+        self.line.method == "POST" && (has_fields || self.header("content-type").count() > 1)
+    }
+
+    /// Whether the body has a field `_method`, or cannot be searched for one.
+    pub(super) fn may_name_a_method(&self) -> bool {
+        let Body::Read(_, Some(bytes)) = &self.body else { return true };
+        // PHP reads a dot in a name as an underscore.
+        let is_name = |name: &[u8]| matches!(name, [b'_' | b'.', rest @ ..] if rest.eq_ignore_ascii_case(b"method"));
+        let plain: Vec<u8> = percent_encoding::percent_decode(bytes).collect();
+        self.header("content-encoding").any(|coding| coding != "identity")
+            || self
+                .members()
+                .is_ok_and(|members| members.keys().any(|name| is_name(name.as_bytes())))
+            || plain.split(|byte| b"&=;\"'[+ \r\n".contains(byte)).any(is_name)
+    }
+
     pub fn is_form(&self) -> bool {
         self.media_type() == "application/x-www-form-urlencoded"
     }

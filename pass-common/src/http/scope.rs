@@ -140,7 +140,10 @@ impl HttpScope {
                 wanted == "*" || is_value(wanted, value) || fold(wanted) == fold(value)
             })
         };
-        let head_fits = self.request.catches(&request.line)
+        let as_named = Line { method: self.request.method.clone(), ..request.line.clone() };
+        let is_method = self.request.catches(&request.line);
+        let head_fits = (is_method
+            || request.can_name_a_method() && self.request.catches(&as_named))
             && query
                 .iter()
                 .chain(&stated)
@@ -156,8 +159,9 @@ impl HttpScope {
         };
         match (body, &request.body) {
             _ if !head_fits => Fit::No,
-            (None | Some(BodyRule::Any), _) if fields.is_none() => Fit::Yes,
+            (None | Some(BodyRule::Any), _) if fields.is_none() && is_method => Fit::Yes,
             (_, Body::Unread) => Fit::NeedsBody(MAX_PARSED as u64),
+            _ if !is_method && !request.may_name_a_method() => Fit::No,
             (Some(BodyRule::Exact(wanted, _)), Body::Read(digest, _)) if wanted != digest => {
                 Fit::No
             }

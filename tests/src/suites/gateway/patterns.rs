@@ -83,7 +83,7 @@ fn pattern_holds_to_its_query_headers_and_fields() {
 
 fn prohibition_holds_inside_a_host_pass_however_it_is_spelled() {
     let lab = Lab::new();
-    let agent = lab.under("allow = { net = 'HOST:443' }\nprohibited = [{ http = '* https://HOST/admin/*' }, { http = 'POST https://HOST/push', fields = { force = true } }]");
+    let agent = lab.under("allow = { net = 'HOST:443' }\nprohibited = [{ http = '* https://HOST/admin/*' }, { http = 'POST https://HOST/push', fields = { force = true } }, { http = 'DELETE https://HOST/items/*' }]");
     for path in [
         "admin/x",
         "admin",
@@ -111,7 +111,20 @@ fn prohibition_holds_inside_a_host_pass_however_it_is_spelled() {
             + &lab.curl(&agent, "https://HOST/push -d force=false"),
         "okok"
     );
-    lab.assert_got(&["GET HOST/administer", "POST HOST/push force=false"]);
+    for args in [
+        "-X DELETE",
+        "-d 'a=1&%5Fmethod=delete'",
+        "-F _method=DELETE",
+        "--json '{\"\\u005fmethod\":\"DELETE\"}'",
+    ] {
+        lab.refused(&agent, &format!("https://HOST/items/7 {args}"), "ACTION_NOT_ALLOWED");
+    }
+    assert_eq!(lab.curl(&agent, "https://HOST/items/7 -d payment_method=card"), "ok");
+    lab.assert_got(&[
+        "GET HOST/administer",
+        "POST HOST/push force=false",
+        "POST HOST/items/7 payment_method=card",
+    ]);
 }
 
 fn ambiguous_requests_are_refused() {

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use pass_tests::{Run, Test, sh, test};
+use pass_tests::{Run, Test, guest, sh, test};
 
 use super::lab::{CURL, Lab};
 
@@ -60,4 +60,12 @@ fn installed_secret_outlasts_a_restart() {
     lab.own_node().start();
     assert_eq!(lab.curl(&agent, "https://HOST/ -H \"X-Api-Key: $TOKEN\""), "ok");
     assert_eq!(lab.origin.seen()[0].headers["x-api-key"], SECRET);
+
+    lab.refused(&agent, "http://HOST:443/ -H \"X-Api-Key: $TOKEN\"", "NO_PASS");
+    assert_eq!(lab.origin.connections(), 1, "the secret left in the clear");
+    let without = guest::file(lab.spell("allow = { net = 'HOST:443' }"));
+    lab.node()
+        .cli(&format!("session update {} --mandate {without}", agent.session.name))
+        .fails()
+        .warns("secrets");
 }

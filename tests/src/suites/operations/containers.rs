@@ -150,6 +150,11 @@ fn container_does_not_start_without_its_session() {
     let (flags, fetch) = (host.under("allow = { write = '/etc' }"), host.trespass());
     host.engine.run(&format!("--rm {flags}x"), &fetch).fails().warns("mandates/agentx.toml");
     assert_eq!(host.engine.run("--rm --runtime pass", &fetch).ok().stdout, "denied\n");
+    host.engine
+        .cli(&format!("create --name base --label pass-agent.mandate=agent {IMAGE} true"))
+        .ok();
+    host.engine.cli("commit base labelled").ok();
+    host.engine.cli("run --runtime pass labelled true").fails().warns("from the image");
     host.node.stop();
     host.engine.run(&format!("--rm {flags}"), &fetch).fails().warns("daemon");
     assert_eq!(host.forbidden.arrivals(), 0);

@@ -60,7 +60,9 @@ fn reload_with_a_bad_file_keeps_the_old_one() {
     assert!(program("journalctl", &format!("--unit {UNIT}")).stdout.contains("renewel"));
     // The unit's check has shielded the daemon, which must not need that.
     systemctl("kill --kill-who=main --signal=HUP").ok();
-    wait_until("the daemon has seen the file", || service.node.json("status")["config_ok"] == false);
+    wait_until("the daemon has seen the file", || {
+        service.node.json("status")["config_ok"] == false
+    });
     assert!(is_refused());
     present("5m").ok();
     session.probe().tcp(server.address, "granted").unwrap();
