@@ -121,22 +121,21 @@ fn collector_gets_every_record_through_an_outage_and_a_crash() {
     node.start();
     other_work(&node, &server);
     let written = node.verify_log()["records"].as_u64().unwrap();
-    let mut lines = BTreeMap::new();
-    wait_until("the collector has all", || {
-        for line in
-            batches.try_iter().flat_map(|batch| batch.lines().map(String::from).collect::<Vec<_>>())
-        {
-            lines.insert(
-                serde_json::from_str::<Value>(&line).unwrap()["seq"].as_u64().unwrap(),
-                line + "\n",
-            );
+    let (mut lines, mut head) = (BTreeMap::new(), None);
+    wait_until("the collector has all, and a signed head", || {
+        for batch in batches.try_iter() {
+            let seq =
+                |line: &str| serde_json::from_str::<Value>(line).unwrap()["seq"].as_u64().unwrap();
+            lines.extend(batch.lines.lines().map(|line| (seq(line), format!("{line}\n"))));
+            head = batch.head;
         }
-        lines.contains_key(&written)
+        lines.contains_key(&written) && head.is_some()
     });
+    let head = guest::file(head.unwrap());
     let copy = guest::scratch("copy");
     fs::create_dir(&copy).unwrap();
     fs::write(format!("{copy}/{:020}.jsonl", 1), lines.into_values().collect::<String>()).unwrap();
-    let report = node.json(&format!("receipts verify {copy}"));
+    let report = node.json(&format!("receipts verify {copy} --checkpoint {head}"));
     assert!(report["pruned"] == 0 && report["receipts"].as_u64() >= Some(3100), "{report}");
     wait_until("what was shipped goes", || {
         other_work(&node, &server);
@@ -144,19 +143,25 @@ fn collector_gets_every_record_through_an_outage_and_a_crash() {
     });
 }
 
+struct Batch {
+    lines: String,
+    head: Option<String>,
+}
+
 /// Takes batches while the file `is_up` exists, and answers with an error before.
-fn collect(listener: TcpListener, is_up: String) -> mpsc::Receiver<String> {
+fn collect(listener: TcpListener, is_up: String) -> mpsc::Receiver<Batch> {
     let (sender, batches) = mpsc::channel();
     thread::spawn(move || {
         for mut stream in listener.incoming().flatten().map(BufReader::new) {
             let lines = stream.by_ref().lines().map_while(Result::ok);
             let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
-            let length =
-                head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
-            let mut batch = vec![0; length.unwrap_or(0)];
+            let header = |name: &str| head.iter().find_map(|line| line.strip_prefix(name));
+            let mut batch =
+                vec![0; header("content-length: ").map_or(0, |len| len.parse().unwrap())];
+            let head = header("pass-agent-head: ").map(String::from);
             let is_taken = stream.read_exact(&mut batch).is_ok()
                 && fs::exists(&is_up).unwrap()
-                && sender.send(String::from_utf8(batch).unwrap()).is_ok();
+                && sender.send(Batch { lines: String::from_utf8(batch).unwrap(), head }).is_ok();
             let status = if is_taken { 204 } else { 503 };
             let _ = write!(stream.get_mut(), "HTTP/1.1 {status} -\r\nConnection: close\r\n\r\n");
         }
