@@ -14,7 +14,7 @@ use clap::Parser;
 
 #[derive(Parser)]
 enum Task {
-    /// Measure the network and the passes on this machine, as root
+    /// Measure the network, the gateway and the passes on this machine, as root
     Native(native::Args),
     /// Measure files and builds, in a guest
     Files { agent: PathBuf },

@@ -58,6 +58,18 @@ impl Node {
         Ok(operations)
     }
 
+    /// The most bytes that the daemon has had resident.
+    pub fn peak_memory(&self) -> Result<u64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.daemon.id()))?;
+        let kib = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
+        Ok(kib.context("the daemon is gone")?.trim().parse::<u64>()? << 10)
+    }
+
+    /// Lowers the peak to what is resident now.
+    pub fn forget_peak_memory(&self) -> Result<()> {
+        Ok(fs::write(format!("/proc/{}/clear_refs", self.daemon.id()), "5")?)
+    }
+
     /// For when the next measurement depends on nothing being loaded.
     pub fn unload(&self) -> Result<()> {
         host::output(&mut self.command("unload")).map(drop)

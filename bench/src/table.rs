@@ -3,8 +3,8 @@
 /// The contenders of one measure. The first is the baseline of the ratios.
 pub struct Table {
     medians: Vec<(String, f64)>,
-    /// Moved in each sample, for a measure of throughput.
-    bytes: Option<u64>,
+    /// For a measure of throughput: how much each sample does, and the unit of the rate.
+    rate: Option<(f64, &'static str)>,
 }
 
 #[derive(Clone, Copy)]
@@ -22,11 +22,27 @@ impl Table {
         bytes: Option<u64>,
         rows: impl IntoIterator<Item = (&'a str, Vec<f64>)>,
     ) -> Self {
+        Self::print_as(title, bytes.map(|bytes| (bytes as f64 / 1e6, " MB/s")), rows)
+    }
+
+    /// Each sample is the time of a turn, divided by how many things it did.
+    pub fn print_rates<'a>(
+        title: &str,
+        rows: impl IntoIterator<Item = (&'a str, Vec<f64>)>,
+    ) -> Self {
+        Self::print_as(title, Some((1.0, "/s")), rows)
+    }
+
+    fn print_as<'a>(
+        title: &str,
+        rate: Option<(f64, &'static str)>,
+        rows: impl IntoIterator<Item = (&'a str, Vec<f64>)>,
+    ) -> Self {
         println!(
             "\n{title}\n  {:<26}{:>12}{:>12}{:>9}{:>9}",
             "", "median", "p99", "ratio", "samples"
         );
-        let mut table = Self { medians: Vec::new(), bytes };
+        let mut table = Self { medians: Vec::new(), rate };
         for (name, mut samples) in rows {
             samples.sort_by(f64::total_cmp);
             let [median, p99] = [50, 99].map(|percent| percentile(&samples, percent));
@@ -52,12 +68,27 @@ impl Table {
 
     /// Holds the time that we add to the baseline to a share of what `peer` adds.
     pub fn added_target(&self, peer: &str, divisor: f64) {
-        let added = |name| Some(self.median(name)? - self.median(BASELINE)?);
+        let added = |name| self.added(name);
         let theirs = added(peer).unwrap_or_default();
         let target = format!("{OURS} adds at most 1/{divisor} of what {peer} adds");
         judge(&target, Bound::AtMost(theirs / divisor), added(peer).and(added(OURS)), |ours| {
             format!("{} against {}", duration(ours), duration(theirs))
         });
+    }
+
+    pub fn added_at_most(&self, seconds: f64) {
+        let target = format!("{OURS} adds at most {} at the median", duration(seconds));
+        judge(&target, Bound::AtMost(seconds), self.added(OURS), duration);
+    }
+
+    /// The fastest row besides the baseline and ours.
+    pub fn best_peer(&self) -> Option<&str> {
+        let peers = self.medians.iter().filter(|(name, _)| name != BASELINE && name != OURS);
+        peers.min_by(|(_, a), (_, b)| a.total_cmp(b)).map(|(name, _)| &**name)
+    }
+
+    fn added(&self, name: &str) -> Option<f64> {
+        Some(self.median(name)? - self.median(BASELINE)?)
     }
 
     fn median(&self, name: &str) -> Option<f64> {
@@ -67,12 +98,12 @@ impl Table {
     /// Of speeds for throughput, and otherwise of times.
     fn ratio(&self, name: &str, other: &str) -> Option<f64> {
         let times = self.median(name)? / self.median(other)?;
-        Some(if self.bytes.is_some() { times.recip() } else { times })
+        Some(if self.rate.is_some() { times.recip() } else { times })
     }
 
     fn figure(&self, seconds: f64) -> String {
-        match self.bytes {
-            Some(bytes) => format!("{:.0} MB/s", bytes as f64 / seconds / 1e6),
+        match self.rate {
+            Some((amount, unit)) => format!("{:.0}{unit}", amount / seconds),
             None => duration(seconds),
         }
     }
@@ -94,7 +125,7 @@ impl Bound {
     }
 }
 
-fn judge(target: &str, bound: Bound, found: Option<f64>, show: impl Fn(f64) -> String) {
+pub fn judge(target: &str, bound: Bound, found: Option<f64>, show: impl Fn(f64) -> String) {
     match found {
         Some(found) if bound.holds(found) => println!("  target: {target}: met ({})", show(found)),
         Some(found) => println!("  target: {target}: MISSED ({})", show(found)),
@@ -130,5 +161,12 @@ mod tests {
         let rows = || [(BASELINE, vec![1.0]), (OURS, vec![9.0, 2.0, 1.0])];
         assert_eq!(Table::print("time", None, rows()).ratio(OURS, BASELINE), Some(2.0));
         assert_eq!(Table::print("speed", Some(1), rows()).ratio(OURS, BASELINE), Some(0.5));
+    }
+
+    #[test]
+    fn the_best_peer_has_the_highest_rate() {
+        let rows = [(BASELINE, 1.0), (OURS, 2.0), ("slow", 8.0), ("fast", 6.0)];
+        let table = Table::print_rates("rate", rows.map(|(name, time)| (name, vec![time])));
+        assert_eq!((table.best_peer(), table.ratio(OURS, "fast")), (Some("fast"), Some(3.0)));
     }
 }

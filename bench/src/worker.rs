@@ -9,13 +9,18 @@ use std::{
 use anyhow::{Context as _, Result, anyhow};
 use serde::{Deserialize, Serialize};
 
-use crate::{files, native::client, rounds::Samples};
+use crate::{
+    files,
+    native::{client, gateway},
+    rounds::Samples,
+};
 
 #[derive(Serialize, Deserialize)]
 pub enum Job {
     /// Answers at once, to show that the worker has started.
     Nothing,
     Net(client::Job),
+    Https(gateway::client::Job),
     Files(files::Job),
 }
 
@@ -72,6 +77,7 @@ pub fn serve() -> Result<()> {
         let answer = match serde_json::from_str(&line?)? {
             Job::Nothing => Ok(Samples::new()),
             Job::Net(job) => job.run(),
+            Job::Https(job) => job.run(),
             Job::Files(job) => job.run(),
         };
         let answer = serde_json::to_string(&answer.map_err(|error| format!("{error:#}")))?;

@@ -10,7 +10,8 @@ use crate::host::{self, Run};
 use crate::setup::{self, Kernel};
 use crate::{build, vm::Vm};
 
-const SANDLOCK_VERSION: &str = "0.9.0";
+/// Their makers' Python packages. mitmproxy's is the last that runs on Debian 12's Python.
+const PYTHON_PEERS: [(&str, &str); 2] = [("sandlock", "0.9.0"), ("mitmproxy", "11.0.2")];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -35,9 +36,11 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 fn natively(bench: &Path, agent: &Path, filter: &str) -> Result<ExitCode> {
     let mut command = host::as_root(bench);
     command.env("PATH", host::search_path()).arg("native").arg(agent).arg(filter);
-    match install_sandlock() {
-        Ok(package) => _ = command.arg("--sandlock").arg(package),
-        Err(error) => eprintln!("warning: cannot install Sandlock: {error:#}"),
+    for (name, version) in PYTHON_PEERS {
+        match install(name, version) {
+            Ok(package) => _ = command.arg(format!("--{name}")).arg(package),
+            Err(error) => eprintln!("warning: cannot install {name}: {error:#}"),
+        }
     }
     Ok(if command.status()?.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
@@ -55,17 +58,19 @@ fn in_guest(kernel: Kernel, bench: PathBuf, agent: PathBuf) -> Result<ExitCode> 
     vm.run(|_| {})?.exit_code()
 }
 
-/// Its makers' Python package, which comes with the library built.
-fn install_sandlock() -> Result<PathBuf> {
+/// Into a directory of its own, since mitmproxy and the examples need different `cryptography`.
+fn install(name: &str, version: &str) -> Result<PathBuf> {
     let cache = host::cache_dir()?;
-    let package = cache.join(format!("sandlock-{SANDLOCK_VERSION}"));
+    let package = cache.join(format!("{name}-{version}"));
     if !package.exists() {
-        eprintln!("Installing Sandlock {SANDLOCK_VERSION}");
+        eprintln!("Installing {name} {version}");
         let staged = tempfile::tempdir_in(cache)?;
         Command::new("python3")
-            .args(["-m", "pip", "install", "--only-binary=:all:", "--target"])
+            .args(["-m", "pip", "install", "--only-binary=:all:"])
+            // The version that mitmproxy pins has no wheel. It is plain Python.
+            .args(["--no-binary=pyperclip", "--target"])
             .arg(staged.path().join("package"))
-            .arg(format!("sandlock=={SANDLOCK_VERSION}"))
+            .arg(format!("{name}=={version}"))
             .read()?;
         std::fs::rename(staged.path().join("package"), &package)?;
     }

@@ -17,7 +17,10 @@ use nix::{
 };
 use tempfile::TempDir;
 
-use super::server::{self, GRANTED, UNGRANTED};
+use super::{
+    gateway::origin,
+    server::{self, GRANTED, UNGRANTED},
+};
 use crate::host;
 
 pub struct Lab {
@@ -40,13 +43,15 @@ impl Lab {
         lab.replace_resolver()?;
 
         // Sockets, threads and children stay in the namespace of the thread that made them.
-        let far = thread::spawn(|| {
+        let dir = lab.dir().to_owned();
+        let far = thread::spawn(move || {
             unshare(CloneFlags::CLONE_NEWNET)?;
             ip(&format!("link add far type veth peer name near netns {}", process::id()))?;
             for host in [GRANTED, UNGRANTED] {
                 ip(&format!("address add {}/24 dev far", host.address))?;
             }
             ip("link set far up")?;
+            origin::start(&dir)?;
             server::start()
         });
         far.join().expect("it does not panic")?;

@@ -1,13 +1,14 @@
 //! The measures that run on this machine, with a `--network-only` daemon in private namespaces.
 
 pub mod client;
+pub mod gateway;
 mod lab;
 mod network;
 mod passes;
 mod peers;
 mod server;
 
-use std::{path::PathBuf, process::Command};
+use std::{fs, path::PathBuf, process::Command};
 
 use anyhow::{Result, ensure};
 
@@ -28,11 +29,14 @@ pub struct Args {
     /// The directory that holds Sandlock's Python package
     #[arg(long)]
     sandlock: Option<PathBuf>,
+    /// The directory that holds mitmproxy's Python package
+    #[arg(long)]
+    mitmproxy: Option<PathBuf>,
 }
 
 type Measure = fn(&Bench) -> Result<()>;
 
-const MEASURES: [(&str, Measure); 10] = [
+const MEASURES: [(&str, Measure); 12] = [
     ("connect", network::connect),
     ("upload", network::upload),
     ("download", network::download),
@@ -43,6 +47,8 @@ const MEASURES: [(&str, Measure); 10] = [
     ("name-hello", network::hello_by_name),
     ("name-upload", network::upload_by_name),
     ("name-lookup", network::lookup),
+    ("gateway-upload", gateway::upload),
+    ("gateway-requests", gateway::requests),
 ];
 
 /// What every measure works with. The node goes before the directory that it lives in.
@@ -50,6 +56,7 @@ struct Bench {
     node: Node,
     lab: Lab,
     sandlock: Option<PathBuf>,
+    mitmproxy: Option<PathBuf>,
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -60,8 +67,12 @@ pub fn run(args: &Args) -> Result<()> {
     host::catch_interrupts()?;
     let lab = Lab::enter()?;
     host::describe(lab.dir())?;
-    let node = Node::start(&args.agent, &lab.dir().join("root"), &["--network-only"])?;
-    let bench = Bench { node, lab, sandlock: args.sandlock.clone() };
+    let (root, ca) = (lab.dir().join("root"), lab.dir().join(gateway::origin::CA));
+    fs::create_dir_all(root.join("etc"))?;
+    fs::write(root.join("etc/config.toml"), format!("upstream_ca = '{}'\n", ca.display()))?;
+    let node = Node::start(&args.agent, &root, &["--network-only"])?;
+    let bench =
+        Bench { node, lab, sandlock: args.sandlock.clone(), mitmproxy: args.mitmproxy.clone() };
     chosen.iter().try_for_each(|(_, measure)| measure(&bench))
 }
 

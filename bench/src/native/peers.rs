@@ -23,6 +23,17 @@ pub struct Squid(Child);
 
 impl Squid {
     pub const ADDRESS: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 3128));
+    /// The settings that turn off all it does besides forwarding.
+    pub const LEAN: &str = "access_log none
+        cache_log /dev/null
+        cache deny all
+        cache_mem 0
+        client_db off
+        pinger_enable off
+        pid_filename none
+        visible_hostname proxy.test
+        max_filedescriptors 1024
+        read_ahead_gap 1 MB\n";
 
     pub fn start(lab: &Lab) -> Result<Self> {
         let (config, log) = (lab.dir().join("squid.conf"), lab.dir().join("squid.log"));
@@ -32,25 +43,16 @@ impl Squid {
             acl tls port {TLS_PORT}
             http_access allow CONNECT granted tls
             http_access deny all
-            access_log none
-            cache_log /dev/null
-            cache deny all
-            cache_mem 0
-            client_db off
-            pinger_enable off
-            pid_filename none
-            visible_hostname proxy.test
-            max_filedescriptors 1024
-            read_ahead_gap 1 MB\n",
+            {}",
             Self::ADDRESS,
             GRANTED.name,
+            Self::LEAN,
         );
         fs::write(&config, settings)?;
         let mut command = Command::new("squid");
         let child =
             command.args(["-N", "-d1", "-f"]).arg(config).stderr(File::create(&log)?).spawn();
-        let mut squid =
-            Self(child.context("cannot start squid; install the package of that name")?);
+        let mut squid = Self(child.context("cannot start squid; install squid-openssl")?);
         host::wait_until(SQUID, || {
             ensure!(squid.0.try_wait()?.is_none(), "{}", fs::read_to_string(&log)?.trim());
             Ok(TcpStream::connect(Self::ADDRESS).is_ok())
@@ -90,7 +92,7 @@ pub fn sandlock_version(package: Option<&Path>) -> Result<String> {
     host::output(&mut python(package.context("it is not installed")?, script))
 }
 
-fn python(package: &Path, script: &str) -> Command {
+pub fn python(package: &Path, script: &str) -> Command {
     let mut command = Command::new("python3");
     // Without -B, root would leave compiled files in the user's cache.
     command.env("PYTHONPATH", package).args(["-B", "-c", script]);
