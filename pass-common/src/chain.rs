@@ -202,6 +202,7 @@ impl Audit {
                 Header::parse(line).filter(|header| header.kind == SNAPSHOT && header.seq > 1);
             self.start = first.and_then(|header| header.before()).unwrap_or_default();
             self.tip = self.start;
+            self.check_heads()?;
         }
         let before = self.tip;
         let Header { seq, time, kind, .. } = self.tip.follow(line)?;
@@ -229,8 +230,12 @@ impl Audit {
             }
             _ => {}
         }
-        if self.heads.iter().any(|head| head.seq == seq && *head != self.tip) {
-            return Err(ChainError::Rewritten(seq));
+        self.check_heads()
+    }
+
+    fn check_heads(&self) -> Result<(), ChainError> {
+        if self.heads.iter().any(|head| head.seq == self.tip.seq && *head != self.tip) {
+            return Err(ChainError::Rewritten(self.tip.seq));
         }
         Ok(())
     }

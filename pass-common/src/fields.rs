@@ -38,9 +38,14 @@ impl Fields {
 
     /// For a rule that narrows: each named member is there, and a service could take it to fit.
     pub fn catches(&self, given: &Map<String, Value>) -> bool {
+        self.catches_among(&[given])
+    }
+
+    /// The same where a service takes each member from any of these.
+    pub fn catches_among(&self, places: &[&Map<String, Value>]) -> bool {
         self.named().all(|(name, wanted)| {
-            let name = fold(name);
-            given.iter().any(|(key, value)| is_alias(key, &name) && wanted.catches(value))
+            let (name, mut given) = (fold(name), places.iter().copied().flatten());
+            given.any(|(key, value)| is_alias(key, &name) && wanted.catches(value))
         })
     }
 
@@ -52,6 +57,10 @@ impl Fields {
 /// Whether a service could read `key` as the member whose folded name is `name`.
 pub(crate) fn is_alias(key: &str, name: &str) -> bool {
     fold(key).strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with('['))
+}
+
+fn is_hex(text: &str) -> bool {
+    text.strip_prefix("0x").is_some_and(|digits| digits.bytes().all(|b| b.is_ascii_hexdigit()))
 }
 
 impl Wanted {
@@ -70,11 +79,11 @@ impl Wanted {
             (Self::Text(wanted), Value::String(text)) => match wanted.strip_suffix('*') {
                 Some(start) => text.starts_with(start) && !climbs(text),
                 // An EVM address is the same with and without its checksum's capitals.
-                None if wanted.starts_with("0x") => wanted.eq_ignore_ascii_case(text),
+                None if is_hex(wanted) => wanted.eq_ignore_ascii_case(text),
                 None => wanted == text,
             },
             (Self::Literal(wanted), Value::String(text)) => is_text && wanted == text,
-            (Self::Literal(wanted), _) => *wanted == text_of(given),
+            (Self::Literal(_), _) => !given.is_object() && *self == given.clone().into(),
             _ => false,
         }
     }
@@ -82,14 +91,14 @@ impl Wanted {
     fn catches(&self, given: &Value) -> bool {
         match (self, given) {
             (Self::OneOf(choices), _) => choices.iter().any(|wanted| wanted.catches(given)),
+            // Many values count as true, and so does a list whatever it holds.
+            (Self::Literal(wanted), _) if wanted == "true" => {
+                !matches!(given, Value::Bool(false) | Value::Null) && given != "false"
+            }
             (_, Value::Array(items)) => items.iter().any(|item| self.catches(item)),
             (Self::Object(fields), Value::Object(members)) => fields.catches(members),
             // There is no telling what a service makes of another shape.
             (Self::Object(_), _) | (_, Value::Object(_)) => true,
-            // Many values count as true.
-            (Self::Literal(wanted), _) if wanted == "true" => {
-                !matches!(given, Value::Bool(false) | Value::Null) && given != "false"
-            }
             (Self::Text(wanted) | Self::Literal(wanted), _) => {
                 let (wanted, text) = (fold(wanted), fold(&text_of(given)));
                 let number = |text: &str| text.parse::<f64>().ok();

@@ -70,15 +70,19 @@ pub fn is_hidden(c: char) -> bool {
         || matches!(c, '\u{ad}' | '\u{34f}' | '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{206f}' | '\u{feff}' | '\u{e0000}'..='\u{e01ef}')
 }
 
-/// The text of a value in a file, quoted or not.
+/// The text of a value, quoted or not.
 pub fn text_of(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), Into::into)
+}
+
+/// The same for the operator's files alone. What an agent sends must never be unwrapped so.
+fn text_in_file(value: &Value) -> String {
     match value {
-        Value::String(text) => text.clone(),
         // This is how TOML hands over a date.
         Value::Object(wrapper) if wrapper.len() == 1 => {
             wrapper.values().filter_map(Value::as_str).collect()
         }
-        other => other.to_string(),
+        other => text_of(other),
     }
 }
 
@@ -90,7 +94,7 @@ macro_rules! spelled {
 
         impl<'de> Deserialize<'de> for $name {
             fn deserialize<D: Deserializer<'de>>(reader: D) -> Result<Self, D::Error> {
-                $parse(&text_of(&Value::deserialize(reader)?)).map(Self).map_err(D::Error::custom)
+                $parse(&text_in_file(&Value::deserialize(reader)?)).map(Self).map_err(D::Error::custom)
             }
         }
 

@@ -95,9 +95,10 @@ impl Api {
             |source: &str| fact(source)?.ok_or_else(|| format!("the request lacks {source}"));
         let amount = |source, decimals: u8| {
             let Some(given) = optional(source)? else { return Ok(None) };
-            let amount = parse_amount(&text_of(&given))
-                .ok()
-                .filter(|_| !given.is_object() && !text_of(&given).contains('_'));
+            // In text, many servers stop at the first letter, and read 9999e-4 as 9999.
+            let is_plain = |text: &str| text.bytes().all(|b| b.is_ascii_digit() || b == b'.');
+            let amount =
+                parse_amount(&text_of(&given)).ok().filter(|_| given.as_str().is_none_or(is_plain));
             let scaled = amount.and_then(|amount| {
                 Decimal::try_from_i128_with_scale(
                     amount.mantissa(),
@@ -138,8 +139,10 @@ impl Api {
 fn find<'a>(members: &'a Map<String, Value>, path: &str) -> Result<Option<&'a Value>, String> {
     let (name, rest) =
         path.split_once('.').filter(|_| !members.contains_key(path)).unwrap_or((path, ""));
-    let folded = fold(name);
-    if members.keys().any(|key| key != name && is_alias(key, &folded)) {
+    // A dot may be part of a name, so each start of the path could be the one that a server follows.
+    let starts = path.match_indices('.').map(|(end, _)| &path[..end]).chain([path]);
+    let starts: Vec<_> = starts.map(fold).collect();
+    if members.keys().any(|key| key != name && starts.iter().any(|start| is_alias(key, start))) {
         return Err(format!("the request spells {name} in another way too"));
     }
     match members.get(name) {

@@ -169,6 +169,7 @@ impl Chain {
         let values = abi
             .abi_decode_input(&input[4..])
             .ok()
+            .filter(|values| values.iter().all(is_in_range))
             .filter(|values| abi.abi_encode_input(values).is_ok_and(|again| again == **input));
         let values = values.ok_or_else(|| {
             format!("the calldata is not the exact encoding of {}", abi.signature())
@@ -291,6 +292,23 @@ fn scaled(mut amount: U256, mut decimals: u8) -> Decimal {
             None if decimals == 0 => return Decimal::MAX,
             None => (amount, decimals) = (amount.div_ceil(U256::from(10)), decimals - 1),
         }
+    }
+}
+
+/// The decoder keeps the whole word of a narrow type, so its padding survives being encoded again.
+/// A contract that masks the word would act on another value than the one that was judged.
+fn is_in_range(value: &DynSolValue) -> bool {
+    match value {
+        DynSolValue::Uint(number, bits) => number.bit_len() <= *bits,
+        DynSolValue::Int(number, bits) => {
+            let word = number.into_raw();
+            (if number.is_negative() { !word } else { word }).bit_len() < *bits
+        }
+        DynSolValue::FixedBytes(word, len) => word.iter().skip(*len).all(|byte| *byte == 0),
+        DynSolValue::Array(items) | DynSolValue::FixedArray(items) | DynSolValue::Tuple(items) => {
+            items.iter().all(is_in_range)
+        }
+        _ => true,
     }
 }
 

@@ -78,7 +78,8 @@ impl Request {
         let is_pinned = |(name, value): &&(String, String)| {
             headers::is_significant(name) && headers::plain(name, value).is_none()
         };
-        let headers = Headers::pinning(self.headers.iter().filter(is_pinned).cloned());
+        let pinned = self.headers.iter().filter(is_pinned).map(|(name, _)| &**name);
+        let headers = Headers::pinning(self, pinned);
         let constraints =
             Constraints { body, headers, upgrade: self.upgrade.clone(), ..Constraints::default() };
         HttpScope { request: Line { query, ..self.line.clone() }, constraints }

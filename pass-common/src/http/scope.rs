@@ -1,6 +1,10 @@
 //! The requests that one pass or rule is for.
 
-use std::{collections::BTreeMap, fmt, str::FromStr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    str::FromStr,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -100,7 +104,9 @@ impl HttpScope {
         let Constraints { query, fields, upgrade, .. } = &self.constraints;
         let has_header = |(name, wanted): (&String, &String)| {
             let mut values = request.header(name).peekable();
-            wanted == "*" || values.peek().is_some() && values.all(|value| is_value(wanted, value))
+            wanted == "*"
+                || values.peek().is_some() && values.all(|value| is_value(wanted, value))
+                || is_list(wanted, request, name)
         };
         let head_fits = self.request.surrounds(&request.line)
             && (self.takes_any_query()
@@ -138,7 +144,7 @@ impl HttpScope {
         let has_header = |(name, wanted): (&String, &String)| {
             request.header(name).any(|value| {
                 wanted == "*" || is_value(wanted, value) || fold(wanted) == fold(value)
-            })
+            }) || is_list(wanted, request, name)
         };
         let head_fits = self.request.catches(&request.line)
             && query
@@ -149,9 +155,7 @@ impl HttpScope {
             && (upgrade.is_none() || request.upgrade.is_some());
         // Servers often take a parameter from either place.
         let has_fields = |fields: &Fields| match (request.members(), &given) {
-            (Ok(members), Ok(given)) => {
-                [members, given].into_iter().any(|part| fields.catches(part))
-            }
+            (Ok(members), Ok(given)) => fields.catches_among(&[members, given]),
             _ => true,
         };
         match (body, &request.body) {
@@ -227,17 +231,37 @@ fn is_value(wanted: &str, value: &str) -> bool {
     }
 }
 
+/// Whether `wanted` is the hash of a repeated header's values, in their order.
+fn is_list(wanted: &str, request: &Request, name: &str) -> bool {
+    wanted.starts_with("sha256:")
+        && request.header(name).nth(1).is_some()
+        && is_value(wanted, &list(request, name))
+}
+
+/// No value holds a line break, so no two lists give the same text.
+fn list(request: &Request, name: &str) -> String {
+    request.header(name).collect::<Vec<_>>().join("\n")
+}
+
 impl Headers {
-    /// Values that a request had. None of them is taken for a wildcard or a hash.
-    pub(super) fn pinning(given: impl Iterator<Item = (String, String)>) -> Option<Self> {
-        let pin = |(name, value): (String, String)| {
-            let is_hidden = headers::is_for_credentials(&name)
+    /// What a request has for these names. No value is taken for a wildcard or a hash. A header
+    /// can be repeated, as HTTP/2 does with each cookie.
+    pub(super) fn pinning<'a>(
+        request: &Request,
+        names: impl Iterator<Item = &'a str>,
+    ) -> Option<Self> {
+        let pin = |name: &str| {
+            let value = list(request, name);
+            let is_hidden = headers::is_for_credentials(name)
                 || value == "*"
                 || value.starts_with("sha256:")
+                || value.contains('\n')
                 || value.len() > 100;
-            (name, if is_hidden { format!("sha256:{}", Digest::of(value)) } else { value })
+            (name.into(), if is_hidden { format!("sha256:{}", Digest::of(value)) } else { value })
         };
-        Some(Self(given.take(32).map(pin).collect())).filter(|headers| !headers.0.is_empty())
+        let mut seen = BTreeSet::new();
+        Some(Self(names.filter(|name| seen.insert(*name)).take(32).map(pin).collect()))
+            .filter(|headers| !headers.0.is_empty())
     }
 }
 

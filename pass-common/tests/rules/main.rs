@@ -1,9 +1,13 @@
 //! The I/O-free core, through its public interface. One binary, so that it links once.
 
+mod adapters;
 mod canonical;
 mod chain;
 mod conformance;
 mod decision;
+mod evm;
+mod fields;
+mod http;
 mod ledger;
 mod limits;
 mod mandates;
@@ -11,7 +15,9 @@ mod narrowing;
 mod node;
 mod order;
 mod proof;
+mod pruning;
 mod published;
+mod requests;
 mod review;
 mod spellings;
 mod support;
