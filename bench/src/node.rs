@@ -1,10 +1,12 @@
 //! A daemon with a root of its own, which is unloaded however the benchmark ends.
 
 use std::{
+    fmt,
     fs::{self, File},
     os::unix::net::UnixStream,
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
+    time::Duration,
 };
 
 use anyhow::{Context as _, Result, ensure};
@@ -14,8 +16,28 @@ use crate::host;
 
 pub struct Node {
     pub root: PathBuf,
-    agent: PathBuf,
+    pub agent: PathBuf,
     daemon: Child,
+}
+
+/// In MB.
+pub struct Memory {
+    /// The most that the daemon has had resident.
+    peak: f64,
+    /// How much of that is kernel maps which it has mapped. A ring counts twice.
+    mapped: f64,
+}
+
+impl Memory {
+    pub fn own(&self) -> f64 {
+        self.peak - self.mapped
+    }
+}
+
+impl fmt::Display for Memory {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "peak RSS {:.1} MB, of which {:.1} MB are kernel maps", self.peak, self.mapped)
+    }
 }
 
 impl Node {
@@ -58,11 +80,27 @@ impl Node {
         Ok(operations)
     }
 
-    /// The most bytes that the daemon has had resident.
-    pub fn peak_memory(&self) -> Result<u64> {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.daemon.id()))?;
-        let kib = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
-        Ok(kib.context("the daemon is gone")?.trim().parse::<u64>()? << 10)
+    pub fn memory(&self) -> Result<Memory> {
+        let read = |name| fs::read_to_string(format!("/proc/{}/{name}", self.daemon.id()));
+        let megabytes = |text: &str, key: &str| {
+            let kib: f64 = text.split_once(key)?.1.split_whitespace().next()?.parse().ok()?;
+            Some(kib * 1024.0 / 1e6)
+        };
+        let mapped =
+            read("smaps")?.split("bpf-map").skip(1).filter_map(|map| megabytes(map, "Rss:")).sum();
+        Ok(Memory {
+            peak: megabytes(&read("status")?, "VmHWM:").context("the daemon is gone")?,
+            mapped,
+        })
+    }
+
+    /// Of the threads that the daemon has now.
+    pub fn cpu_time(&self) -> Result<Duration> {
+        let of_thread = |thread: std::io::Result<fs::DirEntry>| {
+            let times = fs::read_to_string(thread?.path().join("schedstat"))?;
+            Ok(Duration::from_nanos(times.split(' ').next().unwrap_or_default().parse()?))
+        };
+        fs::read_dir(format!("/proc/{}/task", self.daemon.id()))?.map(of_thread).sum()
     }
 
     /// Lowers the peak to what is resident now.

@@ -7,6 +7,7 @@ mod network;
 mod passes;
 mod peers;
 mod server;
+mod service;
 
 use std::{fs, path::PathBuf, process::Command};
 
@@ -36,7 +37,8 @@ pub struct Args {
 
 type Measure = fn(&Bench) -> Result<()>;
 
-const MEASURES: [(&str, Measure); 12] = [
+const MEASURES: [(&str, Measure); 14] = [
+    ("idle", service::idle),
     ("connect", network::connect),
     ("upload", network::upload),
     ("download", network::download),
@@ -44,6 +46,7 @@ const MEASURES: [(&str, Measure); 12] = [
     ("verify", passes::verify),
     ("commit", passes::commit),
     ("run", passes::run_true),
+    ("container", service::container),
     ("name-hello", network::hello_by_name),
     ("name-upload", network::upload_by_name),
     ("name-lookup", network::lookup),

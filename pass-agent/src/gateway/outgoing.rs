@@ -46,7 +46,10 @@ pub fn build(
         let plain =
             || headers::plain(name.as_str(), value.to_str().ok()?).map(HeaderValue::from_static);
         match filled.or_else(|| if is_free { Some(value.clone()) } else { plain() }) {
-            Some(value) if exact.is_some() => drop(headers.insert(name, value)),
+            // The number of repeats must carry nothing.
+            Some(value)
+                if exact.is_some() && headers.get_all(name).iter().any(|had| *had == value) => {}
+            Some(value) if !is_free => drop(headers.insert(name, value)),
             Some(value) => drop(headers.append(name, value)),
             None if name == header::USER_AGENT => {}
             None => dropped.push(name.to_string()),

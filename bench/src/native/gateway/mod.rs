@@ -48,14 +48,12 @@ pub(super) fn upload(bench: &Bench) -> Result<()> {
     const LEN: u64 = 2_000_000_000;
     let mut field = Field::new(bench, "gateway-upload")?;
     bench.node.forget_peak_memory()?;
-    let before = bench.node.peak_memory()? as f64 / 1e6;
+
     let send = |contender: &mut Contender| Ok((contender.worker.name, contender.send(LEN)?));
     let rows = field.contenders.iter_mut().map(send).collect::<Result<Vec<_>>>()?;
     Table::print("gateway-upload: one request with a body of 2 GB", Some(LEN), rows);
-    let (target, peak) = ("the daemon's peak RSS at most 100 MB", bench.node.peak_memory()?);
-    table::judge(target, AtMost(100.0), Some(peak as f64 / 1e6), |mb| {
-        format!("{mb:.1} MB, from {before:.1} MB")
-    });
+    let (target, memory) = ("the daemon's own memory at most 100 MB", bench.node.memory()?);
+    table::judge(target, AtMost(100.0), Some(memory.own()), |mb| format!("{mb:.1} MB; {memory}"));
     field.finish()
 }
 

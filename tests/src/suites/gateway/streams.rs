@@ -35,10 +35,14 @@ fn large_uploads_stream_or_spool_in_little_memory() {
     assert_eq!(lab.curl(&agent, &format!("-T {file} https://HOST/exact")), "ok");
     assert_eq!(lab.curl(&agent, &format!("--http1.1 -T - https://HOST/any/x <{other}")), "ok");
     lab.assert_got(&["PUT HOST/exact (150000000 bytes)", "PUT HOST/any/x (150000000 bytes)"]);
-    let status =
-        fs::read_to_string(format!("/proc/{}/status", lab.node().json("status")["pid"])).unwrap();
-    let peak_kb: u64 =
-        status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap();
+    let pid = lab.node().json("status")["pid"].take();
+    let read = |name| fs::read_to_string(format!("/proc/{pid}/{name}")).unwrap();
+    let kb = |text: &str, key: &str| -> u64 {
+        text.split_once(key).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+    };
+    // The kernel's maps have a fixed size, and count as resident from the start.
+    let maps: u64 = read("smaps").split("bpf-map").skip(1).map(|map| kb(map, "Rss:")).sum();
+    let peak_kb = kb(&read("status"), "VmHWM:") - maps;
     assert!(peak_kb < 100_000, "{peak_kb} kB");
 }
 
