@@ -145,6 +145,7 @@ fn removal_lifts_enforcement_and_only_a_purge_deletes_the_log() {
     let files = dpkg("--listfiles pass-agent").ok().stdout;
     let mut probe = service.node.session("").probe();
     assert_eq!(probe.tcp(server.address, "confined"), DENIED);
+    assert_ne!(Programs::now(), programs);
 
     assert!(dpkg("--remove pass-agent").ok().stdout.contains("stay in /var/lib/pass-agent"));
     // It frees a link a moment after its pin has gone.
