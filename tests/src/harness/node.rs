@@ -168,7 +168,13 @@ impl Node {
     /// Opens a session on a new cgroup, with grant flags or none.
     #[track_caller]
     pub fn session(&self, grants: &str) -> Session {
-        Session::open(&self.root_option, grants)
+        self.session_called(&guest::unique("session"), grants)
+    }
+
+    /// The same with a name of the test's choice. The usual ones can repeat in a later boot.
+    #[track_caller]
+    pub fn session_called(&self, name: &str, grants: &str) -> Session {
+        Session::open(&self.root_option, name, grants)
     }
 
     /// Every receipt so far.

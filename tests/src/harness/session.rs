@@ -23,8 +23,8 @@ pub struct Receipts(pub Vec<Value>);
 
 impl Session {
     #[track_caller]
-    pub(crate) fn open(root_option: &[String], grants: &str) -> Self {
-        let (name, cgroup) = (guest::unique("session"), Cgroup::create());
+    pub(crate) fn open(root_option: &[String], name: &str, grants: &str) -> Self {
+        let (name, cgroup) = (name.into(), Cgroup::create());
         let session = Self { name, cgroup, root_option: root_option.into() };
         let (name, path) = (&session.name, &session.cgroup.path);
         session.cli(&format!("session open {name} --cgroup {path} {grants}")).ok();

@@ -66,8 +66,8 @@ impl Load {
         let servers = Servers::start();
         let Servers { metered, unbound, stream, capped, revoked_tcp, revoked_udp, .. } = &servers;
         let file = &servers.revoked_file;
-        let session =
-            node.session(&format!("--net {revoked_tcp} --net udp://{revoked_udp} --write {file}"));
+        let grants = format!("--net {revoked_tcp} --net udp://{revoked_udp} --write {file}");
+        let session = node.session_called(&format!("boot-{}", tally.power_cuts), &grants);
         if tally.power_cuts > 0 {
             session.present(&Pass::new(&tally.unbound)).blocked("NONCE_REPLAYED");
         }
