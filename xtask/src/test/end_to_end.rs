@@ -49,13 +49,14 @@ pub fn run(args: &Args, tally: &mut Tally) -> Result<()> {
         judge("this machine", &anywhere, tally, |on_line| sandbox::run(&command, on_line));
     }
 
-    // Tests that need only one kernel are dealt out in turn, by their place in the plan.
+    // Tests that get only one kernel are dealt out in turn, by their place in the plan.
+    let has_time_for_each = args.all || args.suite.is_some();
     let runs_on = |kernel: Kernel, index: usize, test: &Test| match test.kernels {
         // LSM programs need Linux 6.4 there.
         _ if test.boot == "arm64" => kernel == Kernel::Newest,
         "any" if is_on_host => false,
-        "any" | "one" if args.kernel.is_none() => Kernel::ALL[index % Kernel::ALL.len()] == kernel,
-        _ => true,
+        "each" if has_time_for_each => true,
+        _ => args.kernel.is_some() || Kernel::ALL[index % Kernel::ALL.len()] == kernel,
     };
     let run_on = |kernel| {
         let guest = Guest { kernel, tests: &tests, agent: &agent, environment: &environment };

@@ -21,7 +21,7 @@ pub struct Args {
     /// Run every test in a guest with this kernel [default: each where it needs to run]
     #[arg(long)]
     kernel: Option<Kernel>,
-    /// Also the long tests, which otherwise run only when their suite is named
+    /// Also the long tests, and both kernels for each test, as when a suite is named
     #[arg(long)]
     all: bool,
     #[command(flatten)]

@@ -209,7 +209,8 @@ fn only_an_approval_delivers_and_just_once() {
 fn pass_that_has_ended_delivers_nothing() {
     let lab = Lab::new();
     let amended = guest::file("allow = []");
-    let endings: [&dyn Fn(&Agent, &Pass); 5] = [
+    type Ending<'a> = &'a dyn Fn(&Agent, &Pass);
+    let endings: [Ending; 5] = [
         &|agent, _| agent.session.close(),
         &|_, pass| drop(lab.node().cli(&format!("revoke {}", pass.id())).ok()),
         &|agent, _| {
