@@ -8,6 +8,7 @@ shift 3
 if [ "$stage" = outside ]; then
     cgroup=$(findmnt --noheadings --first-only --types cgroup2 --output TARGET)/${scratch##*/}
     mkdir "$cgroup"
+    # shellcheck disable=SC2317 # The trap calls it.
     remove() {
         echo 1 >"$cgroup/cgroup.kill"
         while grep -q 'populated 1' "$cgroup/cgroup.events"; do sleep 0.05; done

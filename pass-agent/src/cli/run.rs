@@ -186,6 +186,19 @@ fn find_user(name: Option<&str>) -> Result<Option<User>> {
 
 /// Starts a daemon that outlives this command, and waits until it serves.
 fn start_daemon(paths: &Paths, mode: Mode) -> Result<Client> {
+    // A daemon of ours would lock out a service that is only restarting.
+    let systemctl = |verb: &str| {
+        let done = Command::new("systemctl").args([verb, "pass-agent.service"]).output();
+        done.is_ok_and(|done| done.status.success())
+    };
+    if paths.root.is_none()
+        && systemctl("is-enabled")
+        && systemctl("start")
+        && let Some(client) = Client::connect_if_running(paths)?
+    {
+        return Ok(client);
+    }
+
     let path = paths.state.join("daemon.log");
     let log = fs::create_dir_all(&paths.state)
         .and_then(|()| File::options().create(true).read(true).append(true).open(&path));

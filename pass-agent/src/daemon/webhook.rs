@@ -16,7 +16,10 @@ const ATTEMPTS: [Duration; 4] =
 static AT_ONCE: Semaphore = Semaphore::const_new(16);
 
 pub static AGENT: LazyLock<ureq::Agent> = LazyLock::new(|| {
-    let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build();
+    let tls = TlsConfig::builder()
+        .root_certs(RootCerts::PlatformVerifier)
+        .unversioned_rustls_crypto_provider(crate::gateway::provider())
+        .build();
     ureq::Agent::config_builder()
         .timeout_global(Some(Duration::from_secs(30)))
         .max_redirects(0)

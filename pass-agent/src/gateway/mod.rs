@@ -28,7 +28,10 @@ use pass_common::{
 };
 use tokio::sync::{Semaphore, watch};
 
-pub use self::accept::{Door, dialled_port};
+pub use self::{
+    accept::{Door, dialled_port},
+    upstream::provider,
+};
 use self::{authority::Authority, secrets::Secrets, upstream::Dialler};
 use crate::{
     config::{Config, Paths},

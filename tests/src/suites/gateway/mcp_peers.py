@@ -40,7 +40,11 @@ def serve(calls: Path, address: str | None) -> None:
 
 
 async def drive(words: list[str]) -> None:
-    server = words[0] if len(words) == 1 else StdioServerParameters(command=words[0], args=words[1:])
+    server = (
+        words[0]
+        if len(words) == 1
+        else StdioServerParameters(command=words[0], args=words[1:])
+    )
     async with Client(server, cache=None) as client:
         while line := await anyio.to_thread.run_sync(sys.stdin.readline):
             tool, arguments = json.loads(line)

@@ -64,7 +64,8 @@ fn observing_lets_files_change_and_still_contains() {
     assert_eq!(fs::read_to_string(&file).unwrap(), "written\n");
     observed.probe().tcp(server.address, "observed").unwrap();
     for target in [file, server.to_string()] {
-        assert!(observed.receipts().with("target", target).with("observed", true).count() > 0);
+        let receipts = observed.receipts().with("target", target).0;
+        assert!(receipts.iter().any(|receipt| receipt["observed"] == true), "{receipts:?}");
     }
     observed.sh(&format!("kill {}", outsider.pid())).fails();
     observed.sh(&format!("echo >>{}", node.path("etc/config.toml"))).fails();
