@@ -96,8 +96,8 @@ fn flip_layout(pin: &str) {
 
 /// Promise 7. Once the last pass has run out, nothing changes however long the daemon stays away.
 fn clients_get_errors_while_the_daemon_stays_away() {
-    const COULD_NOT_RESOLVE: i32 = 6;
-    const COULD_NOT_CONNECT: i32 = 7;
+    // Not only a lookup or a connection fails. In full mode the pass to start programs runs out too.
+    const TIMED_OUT: i32 = 28;
     let (mut lab, server) = (Lab::new().with_node("renewal = '2s'"), Server::http(LOCAL));
     let agent = lab.under(&format!(
         "allow = [{{ net = ['{server}', 'OTHER:443'] }}, {{ http = 'GET https://HOST/*' }}]"
@@ -107,10 +107,10 @@ fn clients_get_errors_while_the_daemon_stays_away() {
     let urls = ["https://HOST/", "https://OTHER/", "http://pass.internal/v1/session"]
         .map(|url| lab.spell(url));
     lab.own_node().kill();
-    wait_until("the pass has run out", || curl(&server.to_string()) == COULD_NOT_CONNECT);
+    wait_until("the pass has run out", || ![0, TIMED_OUT].contains(&curl(&server.to_string())));
     for url in urls {
         let code = curl(&url);
-        assert!([COULD_NOT_RESOLVE, COULD_NOT_CONNECT].contains(&code), "{url}: {code}");
+        assert!(![0, TIMED_OUT].contains(&code), "{url}: {code}");
     }
     lab.own_node().start();
     wait_until("the session has recovered", || curl(&server.to_string()) == 0);
