@@ -182,7 +182,8 @@ impl Door {
             .max_header_list_size(MAX_HEAD as u32)
             .auto_date_header(false);
         let idle = async {
-            while busy.take() || Rc::strong_count(&busy) > 2 {
+            // A reply that ran at one tick may still be on its way at the next.
+            while busy.replace(Rc::strong_count(&busy) > 2) {
                 sleep(PATIENCE).await;
             }
         };

@@ -28,6 +28,7 @@ use super::{
     outgoing::{self, Outgoing},
     relay::{Relay, Source, Watch},
     reply,
+    secrets::Mask,
     upstream::Route,
 };
 use crate::{
@@ -113,7 +114,7 @@ impl Exchange {
     ) -> Result<Result<Admitted, Response<Relay>>> {
         let Door { gateway, desk, pool } = &self.door;
         let (mut held, mut wanted) = (None, request.len.filter(|len| *len <= SMALL));
-        let mut adapter: Option<Arc<Adapter>> = None;
+        let (mut adapter, mut _turn): (Option<Arc<Adapter>>, _) = (None, None);
         loop {
             if let Some(limit) = wanted {
                 let body = unread
@@ -130,15 +131,16 @@ impl Exchange {
                 if request.len.is_some_and(|len| len > SMALL)
                     && matches!(request.body, Body::Read(_, Some(_)))
                 {
+                    let turn = desk.parsing.clone().acquire_owned().await?;
                     // The request keeps what these find, so the engine's thread need not parse it.
                     let parse = move || {
                         let _ = adapter.map_or_else(
                             || request.members().map(drop),
                             |adapter| request.decoded_by(&adapter).map(drop),
                         );
-                        request
+                        (request, held, Some(turn))
                     };
-                    request = spawn_blocking(parse).await?;
+                    (request, held, _turn) = spawn_blocking(parse).await?;
                 }
             }
             let (session, is_ready) =
@@ -203,6 +205,13 @@ impl Exchange {
             must_read,
         )?;
 
+        // An upgraded connection no longer counts among the session's others.
+        let is_upgrade = request.upgrade.is_some();
+        drop(request);
+        let slot = is_upgrade
+            .then(|| desk.upgraded.clone().try_acquire_owned())
+            .transpose()
+            .context("the session has too many upgraded connections; close some")?;
         let mut response = tokio::select! {
             response = self.send(&route, fresh, &watch, &mut tracker) => response?,
             () = watch.ended() => return Err(anyhow!("the pass has expired or was revoked")),
@@ -228,10 +237,10 @@ impl Exchange {
             head.headers.insert("pass-agent-dropped", HeaderValue::try_from(dropped.join(", "))?);
         }
         if let Some(server) = server {
-            let client = client
-                .filter(|_| request.upgrade.is_some())
-                .context("the server changed protocols unasked")?;
+            let client =
+                client.filter(|_| is_upgrade).context("the server changed protocols unasked")?;
             spawn_local(async move {
+                let (_slot, mask) = (slot, mask.map(Mask::for_messages));
                 let (client, server) = tokio::try_join!(client, server).ok()?;
                 watch.splice(TokioIo::new(client), TokioIo::new(server), |_| true, mask).await.ok()
             });
@@ -261,6 +270,9 @@ impl Exchange {
                 Source::Held(bytes)
             }
         };
+        let kind = head.headers.get(header::CONTENT_TYPE);
+        let is_grpc = kind.is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"));
+        let mask = mask.map(|mask| if is_grpc { mask.for_messages() } else { mask });
         Ok(Response::from_parts(head, Relay::new(source).inbound(&watch, mask)))
     }
 

@@ -27,6 +27,7 @@ use super::{
 };
 
 const MAX_TARGET: usize = 16 << 10;
+const LEFT_FOR_THE_LOG: u64 = 256 << 20;
 const DISCARD: Duration = Duration::from_secs(5);
 
 /// Refuses a head that could be read in two ways, and takes out the headers that never go on.
@@ -161,9 +162,13 @@ pub async fn hold(
                 Some(file) => file,
                 None => file.insert(tokio::fs::File::from_std(tempfile::tempfile_in(spool)?)),
             };
-            file.write_all(&bytes)
-                .await
-                .context("there is no room on the daemon's disk to hold the body")?;
+            let disk = nix::sys::statvfs::fstatvfs(&*file)?;
+            let free = disk.blocks_available() * disk.fragment_size();
+            anyhow::ensure!(
+                free > LEFT_FOR_THE_LOG,
+                "there is no room on the daemon's disk to hold the body"
+            );
+            file.write_all(&bytes).await.context("cannot hold the body on the daemon's disk")?;
             bytes.clear();
         }
     }

@@ -43,6 +43,7 @@ use crate::{
 
 /// Of one session's bodies that wait for a decision, in KiB.
 const HELD_KIB: usize = 32 << 10;
+const MAX_UPGRADED: usize = 512;
 
 /// Lives on the daemon's one async thread.
 pub struct Gateway {
@@ -62,6 +63,9 @@ struct Desk {
     authority: RefCell<Authority>,
     secrets: Secrets,
     room: Arc<Semaphore>,
+    /// A large body takes far more room while it is parsed and judged.
+    parsing: Arc<Semaphore>,
+    upgraded: Arc<Semaphore>,
     /// Signals whenever a grant of the session may have ended.
     cuts: watch::Sender<()>,
 }
@@ -87,6 +91,8 @@ impl Gateway {
             secrets: Secrets::read(&vault, &opening.secrets),
             authority: Authority::new(vault, &opening.name, opening.trust.clone()).into(),
             room: Semaphore::new(HELD_KIB).into(),
+            parsing: Semaphore::new(1).into(),
+            upgraded: Semaphore::new(MAX_UPGRADED).into(),
             cuts: watch::Sender::new(()),
         };
         self.desks.borrow_mut().insert(session, desk.into());

@@ -25,6 +25,9 @@ pub struct Mask {
     spellings: Rc<[Vec<u8>]>,
     /// An end that could be the start of one.
     held: Vec<u8>,
+    /// How much of `held` has gone on already, which is `slack` at most.
+    sent: usize,
+    slack: usize,
 }
 
 impl Secrets {
@@ -105,7 +108,13 @@ impl Mask {
         };
         let spellings: std::collections::BTreeSet<_> =
             values.iter().flat_map(spell).map(String::into_bytes).collect();
-        Self { spellings: spellings.into_iter().collect(), held: Vec::new() }
+        Self { spellings: spellings.into_iter().collect(), held: Vec::new(), sent: 0, slack: 0 }
+    }
+
+    /// A peer may wait for an answer to a message that ends as a secret begins. So a few bytes go on
+    /// at once, and only the rest is overwritten if they do turn out to be one.
+    pub fn for_messages(self) -> Self {
+        Self { slack: 3, ..self }
     }
 
     /// What can go on so far.
@@ -116,16 +125,18 @@ impl Mask {
             (1..spelling.len().min(bytes.len() + 1)).rfind(|len| bytes.ends_with(&spelling[..*len]))
         };
         let held = self.spellings.iter().filter_map(begun).max().unwrap_or(0);
-        self.held = bytes.split_off(bytes.len() - held);
-        bytes.into()
+        let start = bytes.len() - held;
+        let end = if held <= self.slack { bytes.len() } else { start.max(self.sent) };
+        self.held = bytes[start..].to_vec();
+        Bytes::from(bytes).slice(std::mem::replace(&mut self.sent, end - start)..end)
     }
 
     pub fn holds_any(&self) -> bool {
-        !self.held.is_empty()
+        self.held.len() > self.sent
     }
 
     pub fn finish(&mut self) -> Bytes {
-        std::mem::take(&mut self.held).into()
+        Bytes::from(std::mem::take(&mut self.held)).slice(std::mem::take(&mut self.sent)..)
     }
 
     pub fn headers(&self, headers: &mut HeaderMap) {
@@ -165,6 +176,16 @@ mod tests {
             let start = format!("{before}{} ", "*".repeat(SECRET.len()));
             prop_assert!(out.starts_with(&start) && out.ends_with(" sk/"));
             prop_assert!(out.matches('*').count() >= SECRET.len() + 22, "{}", out);
+        }
+
+        #[test]
+        fn a_message_is_not_held_back_for_a_few_bytes(before in "[a-z ]{0,20}", size in 1..40_usize) {
+            const SECRET: &str = "ghp_0123456789abcdef";
+            let (text, mut mask) = (format!("{before}{SECRET} pong"), Mask::new(&[SECRET]).for_messages());
+            let out: Vec<u8> = text.as_bytes().chunks(size).flat_map(|chunk| mask.push(chunk)).collect();
+            prop_assert_eq!(out.len(), text.len());
+            let end = format!("{} pong", "*".repeat(SECRET.len() - 3));
+            prop_assert!(out.starts_with(before.as_bytes()) && out.ends_with(end.as_bytes()));
         }
     }
 }

@@ -273,7 +273,9 @@ impl Connection {
     ) -> Result<Self> {
         Ok(if http2 {
             let (sender, driver) = http2::Builder::new(Here)
-                .adaptive_window(true)
+                // A reply that nobody reads must leave room for the others.
+                .initial_stream_window_size(4 << 20)
+                .initial_connection_window_size(64 << 20)
                 .handshake(TokioIo::new(stream))
                 .await?;
             spawn_local(driver);

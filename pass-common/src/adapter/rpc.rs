@@ -65,6 +65,7 @@ pub fn refusal(text: &str, message: &str, data: &Value) -> Option<Value> {
             json!({"jsonrpc": "2.0", "id": id, "error": {"code": -32003, "message": message, "data": data}}),
         )
     };
+    crate::http::check_size(text).ok()?;
     match serde_json::from_str(text).ok()? {
         Value::Array(batch) => {
             let errors: Vec<_> = batch.iter().take(MAX_BATCH + 1).filter_map(error).collect();

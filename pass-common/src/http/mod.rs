@@ -7,7 +7,7 @@ mod request;
 mod scope;
 mod secret;
 
-pub(crate) use self::request::strict_json;
+pub(crate) use self::request::{check_size, strict_json};
 pub use self::{
     line::{Line, Origin, Query},
     path::UrlPath,

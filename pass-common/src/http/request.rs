@@ -12,6 +12,8 @@ use crate::{
 
 /// The largest body that is looked into.
 pub const MAX_PARSED: usize = 4 << 20;
+const MAX_VALUES: usize = 100_000;
+const TOO_MANY: &str = "a body that is looked into may not have more than 100,000 values";
 
 pub struct Request {
     /// It stands for one request, and its query is unstated or exact.
@@ -100,9 +102,7 @@ impl Request {
         };
         if self.header("content-encoding").any(|coding| coding != "identity") {
             Err("the body is compressed; send it plain".into())
-        } else if self.header("content-type").count() > 1
-            || self.header("content-type").any(has_other_charset)
-        {
+        } else if self.has_several_types() || self.header("content-type").any(has_other_charset) {
             Err("the body must have one Content-Type, with no charset but UTF-8".into())
         } else {
             str::from_utf8(bytes).map_err(|_| "the body is not UTF-8".into())
@@ -116,7 +116,7 @@ impl Request {
             || self.is_form()
             || kind.starts_with("multipart/")
             || kind.ends_with("json");
-        self.line.method == "POST" && (has_fields || self.header("content-type").count() > 1)
+        self.line.method == "POST" && (has_fields || self.has_several_types())
     }
 
     /// Whether the body has a field `_method`, or cannot be searched for one.
@@ -158,13 +158,34 @@ impl Request {
         self.decoded.get_or_init(|| adapter.decode(self)).as_ref().map_err(String::clone)
     }
 
+    /// Some servers take the first, and some the last.
+    fn has_several_types(&self) -> bool {
+        self.header("content-type").flat_map(|kinds| kinds.split(',')).count() > 1
+    }
+
     fn media_type(&self) -> String {
         let kind = self.header("content-type").next().unwrap_or_default();
-        kind.split(';').next().unwrap_or_default().trim().to_ascii_lowercase()
+        kind.trim().split([';', ',', ' ', '\t']).next().unwrap_or_default().to_ascii_lowercase()
     }
 }
 
+/// A small value takes a hundred times its length once it is parsed.
+pub(crate) fn check_size(json: &str) -> Result<(), String> {
+    let (mut is_in_text, mut is_escaped, mut values) = (false, false, 0);
+    for byte in json.bytes() {
+        match byte {
+            _ if is_escaped => is_escaped = false,
+            b'\\' => is_escaped = true,
+            b'"' => is_in_text = !is_in_text,
+            b',' | b'{' | b'[' if !is_in_text => values += 1,
+            _ => {}
+        }
+    }
+    (values <= MAX_VALUES).then_some(()).ok_or(TOO_MANY.into())
+}
+
 pub(crate) fn strict_json(text: &str) -> Result<Value, String> {
+    check_size(text)?;
     // The parser's words could quote the body, and this goes into the log.
     let unclear = |error: serde_json::Error| {
         format!(
@@ -178,6 +199,9 @@ pub(crate) fn strict_json(text: &str) -> Result<Value, String> {
 
 /// A name that is repeated has a list of values.
 fn form(text: &str) -> Result<Map<String, Value>, String> {
+    if text.matches('&').count() > MAX_VALUES {
+        return Err(TOO_MANY.into());
+    }
     if text.contains(';') {
         return Err("some servers split parameters at a semicolon; write it as %3B".into());
     }

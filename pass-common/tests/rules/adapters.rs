@@ -67,6 +67,24 @@ fn an_amount_that_servers_read_differently_is_refused() {
 }
 
 #[test]
+fn a_body_of_too_many_values_is_refused_and_a_long_text_is_not() {
+    let zeros = "0,".repeat(100_000);
+    assert!(
+        refund("$.a", &format!(r#"{{"a":100,"b":[{zeros}0]}}"#)).unwrap_err().contains("100,000")
+    );
+    assert_eq!(refund("$.a", &format!(r#"{{"a":100,"b":"\"{zeros}"}}"#)), Ok(json!("1")));
+}
+
+#[test]
+fn a_route_for_get_claims_head() {
+    let route = json!([{"request": "GET /send", "action": "send"}]);
+    let api = json!({"name": "mail", "kind": "api", "url": "https://a.test/*", "route": route});
+    let head = request("HEAD https://a.test/send", &[], "");
+    assert!(serde_json::from_value::<Adapter>(api.clone()).unwrap().claims(&head));
+    assert!(derive(api, &head).is_err());
+}
+
+#[test]
 fn a_field_that_is_given_twice_is_refused() {
     for body in [r#"{"a":{"b":{"c":100}}}"#, r#"{"a":{"b.c":100},"ab":1}"#, "a.b.c=100&a.d=1"] {
         assert_eq!(refund("$.a.b.c", body), Ok(json!("1")), "{body}");

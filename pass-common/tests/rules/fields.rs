@@ -142,6 +142,9 @@ fn a_body_that_can_be_read_in_two_ways_has_no_members() {
         (&[JSON, FORM], "{}"),
         (&[JSON, ("content-encoding", "gzip")], "{}"),
         (&[("content-type", "application/json; charset=utf-16")], "{}"),
+        (&[("content-type", "application/x-www-form-urlencoded,json")], "{}"),
+        (&[("content-type", "application/x-www-form-urlencoded json")], "{}"),
+        (&[("content-type", "application/json, application/x-www-form-urlencoded")], "{}"),
         (&[FORM], r#" {"a":"&b=1&"}"#),
         (&[FORM], "a=1;b=2"),
     ] {
