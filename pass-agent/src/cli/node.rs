@@ -75,7 +75,14 @@ pub fn daemon(context: &Context, mode: Mode, observing: bool) -> Result<ExitCode
         Ok(LogFormat::Json) => logger.json().flatten_event(true).init(),
         _ => logger.init(),
     }
-    daemon::run(&context.paths, mode, observing).map(|()| ExitCode::SUCCESS)
+    match daemon::run(&context.paths, mode, observing) {
+        // Each try freezes the sessions, so the service must not be restarted.
+        Err(error) if error.is::<kernel::FailedUpgrade>() => {
+            super::complain(&error);
+            Ok(ExitCode::from(78))
+        }
+        result => result.map(|()| ExitCode::SUCCESS),
+    }
 }
 
 pub fn unload(context: &Context) -> Result<ExitCode> {

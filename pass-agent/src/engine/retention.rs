@@ -46,9 +46,11 @@ impl Engine {
             self.log.rotate(&self.state, now.wall)?;
             self.is_pruning_due = true;
         }
-        if !std::mem::take(&mut self.is_pruning_due) {
+        // Compressing takes seconds, and the engine must not wait for it.
+        let Some(_turn) = self.is_pruning_due.then(log::closed_segments).flatten() else {
             return Ok(());
-        }
+        };
+        self.is_pruning_due = false;
         // The log is only as old as the daemon has seen it grow, so that a jump of the clock costs none.
         let trusted =
             self.started.wall + std::time::Duration::from_nanos(now.boot_ns - self.started.boot_ns);

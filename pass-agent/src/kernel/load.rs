@@ -39,8 +39,6 @@ struct Object {
     absent_hooks: Vec<&'static str>,
 }
 
-pub const UPGRADE_ADVICE: &str = "the upgrade has failed, and the earlier programs keep enforcing. Start the earlier version again, or end all sessions and run `pass-agent unload`";
-
 /// Names the embedded programs.
 pub fn build() -> u64 {
     static BUILD: LazyLock<u64> = LazyLock::new(|| Digest::of(OBJECT).short());
@@ -128,8 +126,9 @@ pub fn load(paths: &Paths, config: &Config, mode: Mode) -> Result<PathBuf> {
         }
         anyhow::Ok(())
     };
-    load_missing()
-        .map_err(|error| if others.is_empty() { error } else { error.context(UPGRADE_ADVICE) })?;
+    load_missing().map_err(|error| {
+        if others.is_empty() { error } else { error.context(super::FailedUpgrade) }
+    })?;
     Ok(pins)
 }
 

@@ -28,7 +28,7 @@ pub use self::{
     ring::RingReader,
     streams::lend_streams,
     table::{Table, Tags},
-    upgrade::FROZEN,
+    upgrade::{FROZEN, FailedUpgrade},
 };
 use self::{marks::MarkTable, shared::Shared};
 use crate::{

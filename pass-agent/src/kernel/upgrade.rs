@@ -19,6 +19,12 @@ use crate::sys::{bpf, cgroup};
 pub const FROZEN: u64 = 2;
 const PATIENCE: Duration = Duration::from_secs(20);
 
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "the upgrade has failed, and the earlier programs keep enforcing. Start the earlier version again, or end all sessions and run `pass-agent unload`"
+)]
+pub struct FailedUpgrade;
+
 impl Kernel {
     /// Puts this build in charge if `prove` succeeds under it, and otherwise the one that was.
     pub(super) fn take_over(&mut self, prove: fn(&mut Self) -> Result<()>) -> Result<()> {
@@ -32,7 +38,7 @@ impl Kernel {
             if before != ours && self.hand_over(before).is_ok() {
                 load::remove_build(&self.pins, ours)?;
             }
-            return Err(error.context(load::UPGRADE_ADVICE));
+            return Err(error.context(FailedUpgrade));
         }
         tracing::info!("took over from the programs of another build");
         others.into_iter().try_for_each(|build| load::remove_build(&self.pins, build))
@@ -52,6 +58,10 @@ impl Kernel {
                 }
             }
         }
+        if self.control().build.get() == build {
+            return Ok(());
+        }
+
         // An LSM link cannot, so both builds are attached and one word says which acts. A call that
         // was between the two as it changed would meet both or neither, so none may be under way.
         let frozen = self.freeze()?;

@@ -13,6 +13,7 @@ mod writer;
 use std::{
     fs, io,
     path::{Path, PathBuf},
+    sync::{Mutex, MutexGuard, TryLockError},
 };
 
 use anyhow::{Context as _, Result};
@@ -32,7 +33,16 @@ const OPEN: &str = "jsonl";
 const CLOSED: &str = "jsonl.gz";
 
 /// Held while they are compressed or removed.
-static CLOSED_SEGMENTS: std::sync::Mutex<()> = std::sync::Mutex::new(());
+static CLOSED_SEGMENTS: Mutex<()> = Mutex::new(());
+
+/// Keeps others from changing them, unless someone is at it now.
+pub fn closed_segments() -> Option<MutexGuard<'static, ()>> {
+    match CLOSED_SEGMENTS.try_lock() {
+        Ok(turn) => Some(turn),
+        Err(TryLockError::Poisoned(turn)) => Some(turn.into_inner()),
+        Err(TryLockError::WouldBlock) => None,
+    }
+}
 
 /// The latest position that the node has signed, if the log has one beside it.
 pub fn saved_head(directory: &Path) -> Result<Option<Head>> {

@@ -59,9 +59,9 @@ pub(super) fn before(directory: &Path, start: u64) -> io::Result<Pruning> {
         .ok_or_else(|| io::Error::other(format!("segment {start} opens with no record")))
 }
 
-/// Also removes whatever else was made of the segment.
+/// Also removes whatever else was made of the segment. Hold [`super::closed_segments`].
 pub fn remove(directory: &Path, start: u64) -> io::Result<()> {
-    let (_turn, stem) = (super::CLOSED_SEGMENTS.lock(), format!("{start:020}."));
+    let stem = format!("{start:020}.");
     let mut own = fs::read_dir(directory)?
         .flatten()
         .filter(|entry| entry.file_name().as_encoded_bytes().starts_with(stem.as_bytes()));

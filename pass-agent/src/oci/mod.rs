@@ -149,19 +149,24 @@ fn create(
     }
     let mut open = || {
         let pid = call.first_process()?;
-        let inside = |path: &str| Path::new(&format!("/proc/{pid}/root")).join(path);
-        let has_own_tmp = mode == Mode::Full
-            && spec.has_own_tmp()
-            && inside("tmp").symlink_metadata().is_ok_and(|tmp| tmp.is_dir());
+        spec.check_volumes(&sys::mounts::table_at(&format!("/proc/{pid}/mountinfo"))?)?;
+        let hierarchy = Hierarchy::find()?;
+        let cgroup = hierarchy.of_process(pid as i32)?;
+        ensure!(
+            !hierarchy.of_process(std::process::id() as i32)?.starts_with(&cgroup),
+            "a container with a mandate needs a cgroup of its own"
+        );
+        let is_directory = |place: &&str| {
+            fs::symlink_metadata(format!("/proc/{pid}/root{place}"))
+                .is_ok_and(|found| found.is_dir())
+        };
+        let own = spec.own_directories().filter(|_| mode == Mode::Full).filter(is_directory);
         let request = OpenSession {
             name: Some(name.into()),
-            cgroup: Some(Hierarchy::find()?.of_process(pid as i32)?),
+            cgroup: Some(cgroup),
             mode,
             workspace: Some(workspace.to_string_lossy().into()),
-            base: has_own_tmp
-                .then(|| "/tmp".parse().map(Action::Write))
-                .into_iter()
-                .collect::<Result<_, _>>()?,
+            base: own.map(|place| place.parse().map(Action::Write)).collect::<Result<_, _>>()?,
             mandate: Some(mandate.clone()),
             protected: Protected {
                 homes: vec![home.clone()],

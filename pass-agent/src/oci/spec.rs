@@ -9,6 +9,8 @@ use std::{
 use anyhow::{Context as _, Result, ensure};
 use serde_json::{Value, json};
 
+use crate::sys::mounts::{Mount, usual_place};
+
 const KEY: &str = "pass-agent.mandate";
 
 pub struct Spec {
@@ -33,13 +35,19 @@ impl Spec {
     /// Docker tells a runtime of no label, but keeps them beside the files that it mounts. They
     /// include the image's, and an image must not choose its own authority.
     fn docker_label(&self, id: &str) -> Result<Option<String>> {
-        let beside = self.mounts().filter_map(|mount| {
+        let own_files = self.mounts().filter_map(|mount| {
             Path::new(mount["source"].as_str()?).ancestors().find(|place| place.ends_with(id))
         });
-        let usual = Path::new("/var/lib/docker/containers").join(id);
-        let Some(place) =
-            beside.chain([&*usual]).find(|place| place.join("config.v2.json").exists())
-        else {
+        // The root lies in Docker's directory also when another container's files are mounted.
+        let root = Path::new(self.json["root"]["path"].as_str().unwrap_or_default());
+        let above = root
+            .ancestors()
+            .skip(1)
+            .filter(|data| data.is_absolute())
+            .chain([Path::new("/var/lib/docker")]);
+        let mut places =
+            above.map(|data| data.join("containers").join(id)).chain(own_files.map(Into::into));
+        let Some(place) = places.find(|place| place.join("config.v2.json").exists()) else {
             return Ok(None);
         };
         let container = read(&place.join("config.v2.json"))?;
@@ -48,7 +56,7 @@ impl Spec {
             ["Driver", "Image"].map(|key| container[key].as_str().unwrap_or_default());
         let image = format!("../../image/{driver}/imagedb/content/{}", image.replace(':', "/"));
         ensure!(
-            read(&place.join(image)).is_ok_and(|image| image["config"]["Labels"][KEY] != label),
+            fs::read_to_string(place.join(image)).is_ok_and(|image| !has_key(&image)),
             "the label {KEY} may come from the image, which cannot choose its mandate; use --annotation, or an image without that label"
         );
         Ok(Some(label.into()))
@@ -64,13 +72,45 @@ impl Spec {
         self.json["process"]["cwd"].as_str().unwrap_or("/").into()
     }
 
-    /// Whether nothing at or below /tmp is shared with anyone.
-    pub fn has_own_tmp(&self) -> bool {
-        let is_shared = |mount: &Value| {
-            mount["type"] != "tmpfs"
-                && Path::new(mount["destination"].as_str().unwrap_or("/tmp")).starts_with("/tmp")
+    /// The directories that the container shares with no one, and so may write.
+    pub fn own_directories(&self) -> impl Iterator<Item = &'static str> {
+        let is_shared = |place: &str, own: &[&str]| {
+            self.mounts().any(|mount| {
+                destination(mount).starts_with(place)
+                    && !own.iter().any(|kind| mount["type"] == *kind)
+            })
         };
-        !self.mounts().any(is_shared)
+        let mounts_at = |place: &'static str| {
+            self.mounts().filter(move |mount| destination(mount) == Path::new(place))
+        };
+        let has_terminals = mounts_at("/dev/pts").count() == 1
+            && !is_shared("/dev/pts", &["devpts"])
+            && mounts_at("/dev").all(|mount| mount["type"] == "tmpfs");
+        [("/tmp", !is_shared("/tmp", &["tmpfs"])), ("/dev/pts", has_terminals)]
+            .into_iter()
+            .filter_map(|(place, is_own)| is_own.then_some(place))
+    }
+
+    /// The runtime follows the image's links, which could lead a volume into a granted tree.
+    pub fn check_volumes(&self, table: &[Mount]) -> Result<()> {
+        let has = |mount: &Value, option: &str| {
+            mount["options"]
+                .as_array()
+                .is_some_and(|options| options.iter().any(|given| given == option))
+        };
+        let volumes = self
+            .mounts()
+            .filter(|mount| mount["type"] == "bind" || has(mount, "bind") || has(mount, "rbind"));
+        for place in volumes.filter(|mount| !has(mount, "ro")).map(destination) {
+            ensure!(
+                table
+                    .iter()
+                    .any(|mount| mount.point == place || mount.point == usual_place(&place)),
+                "a link in the image moves the volume at {}; mount it at its real path, or read-only",
+                place.display()
+            );
+        }
+        Ok(())
     }
 
     /// A task stops being the runtime by starting a program in another mount namespace.
@@ -119,6 +159,18 @@ fn add_variables(process: &mut Value, variables: &BTreeMap<String, String>) {
     process["env"] = kept
         .chain(variables.iter().map(|(name, value)| format!("{name}={value}").into()))
         .collect();
+}
+
+/// Anywhere, because Docker reads the names around it in any case and merges repeated ones.
+fn has_key(json: &str) -> bool {
+    let is_key = |text: &str| {
+        serde_json::from_str::<String>(&format!("\"{text}\"")).is_ok_and(|text| text == KEY)
+    };
+    json.split('"').any(is_key)
+}
+
+fn destination(mount: &Value) -> PathBuf {
+    Path::new("/").join(mount["destination"].as_str().unwrap_or_default())
 }
 
 fn read(path: &Path) -> Result<Value> {

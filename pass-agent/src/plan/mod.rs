@@ -295,6 +295,10 @@ impl Located<'_> {
 /// Whether the path goes through a symlink other than the system's own, such as /bin or /var/run.
 fn has_movable_link(path: &Path) -> bool {
     let is_systems = |link: &Path| {
+        // A container's links are its image's, whose author is not trusted.
+        if mounts::is_visiting() {
+            return link.canonicalize().is_ok_and(|real| real == mounts::usual_place(link));
+        }
         link.parent()
             .and_then(Path::to_str)
             .is_some_and(|parent| matches!(parent, "/" | "/var" | "/usr" | "/home"))

@@ -54,6 +54,24 @@ pub fn visit<T: Send>(pid: u32, work: impl FnOnce() -> T + Send) -> io::Result<T
     std::thread::scope(|scope| scope.spawn(visit).join()).map_err(|_| io::ErrorKind::Other)?
 }
 
+pub fn is_visiting() -> bool {
+    VISITED.with(|table| table.get().is_some())
+}
+
+/// Where the links that most distributions have would lead `path`.
+pub fn usual_place(path: &Path) -> PathBuf {
+    let below = |start: &str| path.strip_prefix(start).ok();
+    match (below("/var/run"), below("/")) {
+        (Some(rest), _) => Path::new("/run").join(rest),
+        (_, Some(rest))
+            if ["bin", "sbin", "lib", "lib64"].iter().any(|name| rest.starts_with(name)) =>
+        {
+            Path::new("/usr").join(rest)
+        }
+        _ => path.into(),
+    }
+}
+
 pub fn table_at(path: &str) -> io::Result<Vec<Mount>> {
     let text = fs::read(path)?;
     Ok(text.split(|byte| *byte == b'\n').filter_map(parse).collect())

@@ -135,7 +135,7 @@ fn engines_confine_with_the_systemd_driver() {
         let host = start("");
         let granted = Server::http(host.engine.host);
         let flags = host.under(&format!("allow = {{ net = '{granted}' }}"));
-        let script = format!("{}; wget -qO- http://{granted}/", host.trespass());
+        let script = format!("{} >/dev/stderr; wget -qO- http://{granted}/", host.trespass());
         assert_eq!(
             host.engine.run(&format!("--rm --tty {flags}"), &script).ok().stdout,
             "denied\r\nhello\r\n"
@@ -155,6 +155,18 @@ fn container_does_not_start_without_its_session() {
         .ok();
     host.engine.cli("commit base labelled").ok();
     host.engine.cli("run --runtime pass labelled true").fails().warns("from the image");
+    host.engine
+        .run("--name linked", "mkdir /tmp/data; ln -s /tmp/data /data; ln -s /etc /app")
+        .ok();
+    host.engine.cli("commit linked linked").ok();
+    let volume = guest::scratch("volume");
+    host.engine
+        .cli(&format!("run {flags} --volume {volume}:/data linked touch /data/file"))
+        .fails()
+        .warns("moves the volume");
+    assert!(!fs::exists(format!("{volume}/file")).unwrap());
+    host.under("allow = { write = '/app' }");
+    host.engine.cli(&format!("run {flags} linked touch /etc/file")).fails().warns("symlink");
     host.node.stop();
     host.engine.run(&format!("--rm {flags}"), &fetch).fails().warns("daemon");
     assert_eq!(host.forbidden.arrivals(), 0);

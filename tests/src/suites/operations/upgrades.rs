@@ -61,7 +61,7 @@ fn failed_upgrade_leaves_the_old_programs_enforcing() {
     let broken = fs::File::options().write(true).open(&node.program).unwrap();
     broken.write_all_at(&[0xff; 40], differing.trim().parse().unwrap()).unwrap();
     drop(broken);
-    node.cli("daemon").exits(1).warns("the earlier programs keep enforcing");
+    node.cli("daemon").exits(78).warns("the earlier programs keep enforcing");
     assert_confined(&session);
 
     node.program = guest::AGENT.into();
