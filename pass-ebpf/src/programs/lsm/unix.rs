@@ -92,10 +92,10 @@ fn spend(tag: &mut Tag, trail: &Trail) -> i32 {
         return 0;
     }
     let search = trail.search(Operation::UnixConnect);
-    search.scope = scope;
     if trail.flags & Mark::FOR_GOOD != 0 {
         search.event.outcome = Outcome::Forbidden as u8;
-    } else if search.run(Intent::Spend, trail.text(), |search| {
+    } else if search.run(Intent::Spend, trail.text(), move |search| {
+        search.scope = Scope::object(search.event.session, ScopeKind::Unix, trail.entry, 0);
         core::mem::replace(&mut search.cursor[0], 1) == 0
     }) {
         tag.grant = search.event.grant;

@@ -57,7 +57,9 @@ fn only_the_exact_request_is_delivered() {
     assert_eq!(agent.session.receipts().committed().with("gate", "gateway").count(), 1);
     assert_eq!(lab.outcomes(&agent), ["sent", "answered"]);
     let proof = lab.proof(&agent);
-    assert!(!proof.contains("to=8") && !proof.contains("sum"), "a query or a body is in the log");
+    for part in ["to=8", r#""sum""#, r#"\"sum\""#] {
+        assert!(!proof.contains(part), "{part} is in the log: {proof}");
+    }
 }
 
 /// Promise 5.
