@@ -94,13 +94,9 @@ impl Node {
         })
     }
 
-    /// Of the threads that the daemon has now.
     pub fn cpu_time(&self) -> Result<Duration> {
-        let of_thread = |thread: std::io::Result<fs::DirEntry>| {
-            let times = fs::read_to_string(thread?.path().join("schedstat"))?;
-            Ok(Duration::from_nanos(times.split(' ').next().unwrap_or_default().parse()?))
-        };
-        fs::read_dir(format!("/proc/{}/task", self.daemon.id()))?.map(of_thread).sum()
+        let daemon = nix::unistd::Pid::from_raw(self.daemon.id() as i32);
+        Ok(nix::time::clock_getcpuclockid(daemon)?.now()?.into())
     }
 
     /// Lowers the peak to what is resident now.
