@@ -20,6 +20,7 @@ use crate::{
 
 pub(super) fn idle(bench: &Bench) -> Result<()> {
     const WATCH: Duration = Duration::from_secs(10);
+    bench.node.forget_peak_memory()?;
     let before = bench.node.cpu_time()?;
     thread::sleep(WATCH);
     let share = (bench.node.cpu_time()? - before).as_secs_f64() / WATCH.as_secs_f64();

@@ -64,6 +64,8 @@ async fn serve(paths: &Paths, config: Config, kernel: Arc<Kernel>, observing: bo
     spawn_local(Admin::new(flows.clone(), warden)?.serve(listen(paths)?));
     spawn_local(mind_age(jobs.clone()));
     config.collector.map(|url| collector::start(url, paths.log())).transpose()?;
+    // Loading has parsed all of the kernel's types.
+    crate::sys::release_free_memory();
     service::start(flows, config.metrics, hangups).await?;
     tracing::info!(mode = ?kernel.mode, "{}", if observing { "observing, and not enforcing" } else { "enforcing" });
 
