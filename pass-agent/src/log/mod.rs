@@ -80,6 +80,12 @@ fn open_segment(directory: &Path, start: u64) -> io::Result<Box<dyn io::Read + S
     }
 }
 
+/// On disk, or zero if it is gone.
+fn segment_size(directory: &Path, start: u64) -> u64 {
+    let mut files = [CLOSED, OPEN].into_iter().map(|kind| segment_path(directory, start, kind));
+    files.find_map(|path| path.metadata().ok()).map_or(0, |file| file.len())
+}
+
 fn segment_path(directory: &Path, start: u64, extension: &str) -> PathBuf {
     directory.join(format!("{start:020}.{extension}"))
 }

@@ -172,9 +172,7 @@ impl Reader {
     }
 
     fn size_of(&self, start: u64) -> u64 {
-        let mut files =
-            [OPEN, CLOSED].map(|kind| segment_path(&self.directory, start, kind)).into_iter();
-        files.find_map(|path| path.metadata().ok()).map_or(0, |file| file.len())
+        super::segment_size(&self.directory, start)
     }
 }
 

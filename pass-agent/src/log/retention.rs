@@ -10,7 +10,7 @@ use std::{
 use jiff::Timestamp;
 use pass_common::{chain::Header, record::Pruning};
 
-use super::{CLOSED, OPEN, open_segment, segment_path, segments};
+use super::{open_segment, segment_size, segments};
 
 pub struct Bounds {
     pub size: u64,
@@ -26,12 +26,7 @@ pub fn overdue(
     now: Timestamp,
 ) -> io::Result<Vec<(u64, Pruning)>> {
     let starts = segments(directory)?;
-    let size = |start: u64| {
-        [CLOSED, OPEN]
-            .into_iter()
-            .find_map(|kind| segment_path(directory, start, kind).metadata().ok())
-            .map_or(0, |file| file.len())
-    };
+    let size = |start| segment_size(directory, start);
     let (mut total, mut overdue): (u64, _) = (starts.iter().copied().map(size).sum(), Vec::new());
     for &[start, next] in starts.array_windows() {
         let pruning = before(directory, next)?;
