@@ -9,7 +9,9 @@ use std::{
     thread,
 };
 
-use pass_tests::{DENIED, Node, Op, Server, Session, Test, guest, sh, test, wait_until};
+use pass_tests::{
+    DENIED, Node, Op, Receipts, Reply, Server, Session, Test, guest, sh, test, wait_until,
+};
 use serde_json::Value;
 
 use super::LOCAL;
@@ -41,8 +43,14 @@ fn other_work(node: &Node, server: &Server) {
     session.close();
 }
 
+/// A segment can go while it is being read, and the reader then asks for another try.
+fn read_log(node: &Node, args: &str) -> Reply {
+    let mut tries = std::iter::repeat_with(|| node.cli(&format!("receipts {args}")));
+    tries.find(|reply| !reply.stderr.contains("just pruned")).unwrap().ok()
+}
+
 fn pruned(node: &Node) -> u64 {
-    node.verify_log()["pruned"].as_u64().unwrap()
+    read_log(node, "verify --json").json()["pruned"].as_u64().unwrap()
 }
 
 /// Promise 4.
@@ -62,7 +70,7 @@ fn log_keeps_to_its_size_and_what_remains_verifies() {
     node.start();
     session.present(&pass).blocked("NONCE_REPLAYED");
     assert_eq!(hundred(&session, &server), 10);
-    assert!(node.cli("receipts verify").ok().stdout.contains("were pruned"));
+    assert!(read_log(&node, "verify").stdout.contains("were pruned"));
     node.stop();
     sh(&format!("cd {log}; rm $(ls 0* | head -1 | cut -d. -f1).*"));
     node.cli("receipts verify").fails();
@@ -79,7 +87,7 @@ fn old_records_go_and_what_they_spent_stays_spent() {
         node.start();
         pruned(&node) > 100
     });
-    assert_eq!(session.receipts().committed().count(), 0);
+    assert_eq!(Receipts(read_log(&node, "list --json").json_lines()).committed().count(), 0);
     session.present(&pass).blocked("NONCE_REPLAYED");
     assert_eq!((hundred(&session, &server), server.arrivals()), (0, 100));
 }
@@ -120,7 +128,7 @@ fn collector_gets_every_record_through_an_outage_and_a_crash() {
     node.kill();
     node.start();
     other_work(&node, &server);
-    let written = node.verify_log()["records"].as_u64().unwrap();
+    let written = read_log(&node, "verify --json").json()["records"].as_u64().unwrap();
     let (mut lines, mut head) = (BTreeMap::new(), None);
     wait_until("the collector has all, and a signed head", || {
         for batch in batches.try_iter() {
