@@ -149,6 +149,7 @@ fn generate(directory: &Path, key: SigningKey, sessions: u64) -> Result<Timestam
         let handle = Handle::new(log.state.serial + 1, 0);
         let session = state::session_id(
             "0123456789ab",
+            None,
             u128::from(Digest::of(number.to_string()).short()) << 64,
             handle,
         );

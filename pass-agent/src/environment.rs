@@ -5,11 +5,15 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use pass_common::http::Secret;
+use pass_common::{http::Secret, mandate::Mandate};
+
+use crate::config::Config;
 
 /// In a session's trust directory: its CA alone, and its CA after the usual ones.
 pub const CA: &str = "ca.pem";
 pub const BUNDLE: &str = "bundle.pem";
+/// There too, under `--landlock`: until when its file passes hold.
+pub const DEADLINE: &str = "deadline";
 
 /// Each names the one file of certificates that some clients trust.
 const BUNDLE_VARIABLES: [&str; 9] = [
@@ -23,6 +27,7 @@ const BUNDLE_VARIABLES: [&str; 9] = [
     "AWS_CA_BUNDLE",
     "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
 ];
+const PROXY_VARIABLES: [&str; 4] = ["HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "ALL_PROXY"];
 const SYSTEM_BUNDLES: [&str; 4] = [
     "/etc/ssl/certs/ca-certificates.crt",
     "/etc/pki/tls/certs/ca-bundle.crt",
@@ -35,16 +40,31 @@ pub fn placeholder(name: &str) -> String {
     format!("pass-agent-secret-{name}")
 }
 
-/// `trust` is the session's trust directory, if it has TLS hosts that are inspected.
-pub fn variables(secrets: &[Secret], trust: Option<&Path>) -> BTreeMap<String, String> {
+/// `trust` is the session's trust directory, if it has a CA to trust.
+pub fn variables(
+    config: &Config,
+    mandate: Option<&Mandate>,
+    secrets: &[Secret],
+    trust: Option<&Path>,
+) -> BTreeMap<String, String> {
     let bundle = trust.map(|directory| directory.join(BUNDLE).display().to_string());
     let trusting =
         BUNDLE_VARIABLES.into_iter().filter_map(|name| Some((name.into(), bundle.clone()?)));
-    secrets
-        .iter()
-        .map(|secret| (secret.name.clone(), placeholder(&secret.name)))
-        .chain(trusting)
-        .collect()
+    // The daemon goes to the proxy for the session, and the caller's values may hold the password.
+    let proxies = PROXY_VARIABLES.into_iter().filter(|_| config.proxy.is_some());
+    let emptied = proxies
+        .flat_map(|name| [name.into(), name.to_lowercase()])
+        .map(|name| (name, String::new()));
+    let own = mandate.into_iter().flat_map(|mandate| mandate.environment.clone());
+    let placeholders =
+        secrets.iter().map(|secret| (secret.name.clone(), placeholder(&secret.name)));
+    own.chain(emptied).chain(placeholders).chain(trusting).collect()
+}
+
+/// For a directory that the session's user can read wherever the daemon's own are.
+pub fn temporary_trust_directory() -> PathBuf {
+    std::env::temp_dir()
+        .join(format!("pass-agent-trust-{:032x}", u128::from_ne_bytes(crate::sys::random())))
 }
 
 /// The files that this process's clients would trust, so that a session's still do.

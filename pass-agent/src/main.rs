@@ -11,11 +11,13 @@ mod kernel;
 mod keys;
 mod log;
 mod mandate_file;
+mod profiles;
 
 mod plan;
 mod vault;
 
 mod engine;
+mod landlock;
 
 mod api;
 mod gateway;

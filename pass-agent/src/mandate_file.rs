@@ -7,9 +7,9 @@ use std::{
 };
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
-use pass_common::mandate::{self, Mandate};
+use pass_common::mandate::{self, Ceiling, Mandate};
 
-use crate::{protocol::SessionView, sys::process::callers_home};
+use crate::{config::Config, profiles, protocol::SessionView, sys::process::callers_home};
 
 const MAX_INCLUDE_DEPTH: usize = 8;
 
@@ -65,7 +65,36 @@ pub fn load(path: &Path, variables: &Variables) -> Result<Mandate> {
     if mandate.id().is_none() {
         mandate.name = path.file_stem().map(|stem| stem.to_string_lossy().into());
     }
+    with_profiles(mandate, variables).with_context(|| format!("in {}", path.display()))
+}
+
+/// Adds the rules of the profiles that a mandate names.
+pub fn with_profiles(mut mandate: Mandate, variables: &Variables) -> Result<Mandate> {
+    let mut seen = Vec::new();
+    while let Some(name) = mandate.profiles.0.pop() {
+        let text = profiles::text(&name)?;
+        if !seen.contains(&text) {
+            seen.push(text);
+            let part =
+                Mandate::parse(&variables.expand(text)?).and_then(|part| mandate.absorb(part));
+            part.map_err(|why| anyhow!("in the profile {name}: {why}"))?;
+        }
+    }
     Ok(mandate)
+}
+
+/// The group's ceiling, as it holds for one member.
+pub fn load_ceiling(
+    path: &Path,
+    variables: &Variables,
+    member: &str,
+    config: &Config,
+) -> Result<Ceiling> {
+    // Daily totals go by the name.
+    let mut mandate =
+        Mandate { name: Some(format!("ceiling of {member}")), ..load(path, variables)? };
+    config.name_adapters(&mut mandate);
+    Ceiling::try_from(mandate).map_err(|why| anyhow!("in {}: {why}", path.display()))
 }
 
 fn load_within(

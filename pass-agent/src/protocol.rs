@@ -11,7 +11,7 @@ use pass_common::{
     mandate::Mandate,
     pass::{Binding, SignedPass},
     reason::{Lane, Reason, Refusal},
-    record::{Container, Mode, Protected, Text, Trust, Update},
+    record::{Container, Member, Mode, Protected, Text, Trust, Update},
     review::{self, Item, Ruling},
     state::Denial,
     statement::{Content, Credential, Statement},
@@ -24,6 +24,8 @@ pub const STATUS: &str = "/v1/status";
 pub const SESSIONS: &str = "/v1/sessions";
 pub const UPDATE_SESSION: &str = "/v1/sessions/update";
 pub const CLOSE_SESSION: &str = "/v1/sessions/close";
+pub const JOIN_SESSION: &str = "/v1/sessions/join";
+pub const RECEIPTS: &str = "/v1/receipts";
 pub const ISSUE: &str = "/v1/passes/issue";
 pub const REVOKE: &str = "/v1/revocations";
 pub const RESUME: &str = "/v1/resumptions";
@@ -85,6 +87,26 @@ pub struct OpenSession {
     /// By name. One that is not here must be installed on the node.
     pub secret_values: BTreeMap<String, String>,
     pub trust: Option<Trust>,
+    /// The daemon fills this in, from who calls.
+    #[serde(skip)]
+    pub member: Option<Member>,
+}
+
+/// Has the daemon move the caller's child into its session, which a member cannot.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct JoinSession {
+    pub session: String,
+    pub pid: u32,
+}
+
+/// What `run` needs under `--landlock`, besides the passes.
+#[derive(Serialize, Deserialize)]
+pub struct Fixed {
+    /// The protected paths that are no defaults, with the flags of their marks.
+    pub protected: Vec<(PathBuf, u64)>,
+    /// Holds the moment on the boot clock at which the first of those passes ends.
+    pub deadline: PathBuf,
 }
 
 impl OpenSession {
@@ -151,8 +173,8 @@ impl Content for ListReviews {
 
 pub enum Ruled {
     Signed(Statement),
-    /// The node signs it.
-    ByRoot(Ruling),
+    /// The node signs it, for the account of this name.
+    ByAccount(String, Ruling),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -221,6 +243,8 @@ pub struct SessionView {
     pub drift: Option<Reason>,
     pub grants: Vec<GrantView>,
     pub base: Vec<GrantView>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fixed: Option<Fixed>,
 }
 
 #[derive(Serialize, Deserialize)]

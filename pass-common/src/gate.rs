@@ -39,7 +39,7 @@ impl Gate {
         mandate: Option<Policy>,
         now: Timestamp,
     ) -> Self {
-        let id = state::session_id("library", 0, SESSION);
+        let id = state::session_id("library", None, 0, SESSION);
         let mut gate =
             Self { verifier, state: State::default(), id: id.clone(), log_has_room: true };
         let change = Change::Opened(Box::new(Opening { binding, ..Opening::default() }));

@@ -1,6 +1,7 @@
-//! The admin socket. Root can do everything here, and an approver what its key signs.
+//! The admin socket. Root can do everything here, an approver what its key signs, and a member of
+//! the group what concerns sessions of their own.
 
-use std::{cell::RefCell, rc::Rc, time::Duration};
+use std::{cell::RefCell, os::fd::AsFd as _, rc::Rc, time::Duration};
 
 use anyhow::{Context as _, Result, bail};
 use hyper::Method;
@@ -10,11 +11,16 @@ use tokio::{
     task::spawn_local,
 };
 
-use super::{Call, Flows, Forbidden, PATIENCE, Reply, converse, json, session};
-use crate::{kernel::Table, protocol::*, sys::cgroup};
+use super::{Call, Flows, Forbidden, PATIENCE, Reply, converse, json, member::Caller, session};
+use crate::{
+    kernel::Table,
+    protocol::*,
+    sys::{account, cgroup},
+};
 
 /// Far above a session with thousands of grants and the largest mandate.
 const MAX_BODY: usize = 16 << 20;
+const MAX_MEMBERS_BODY: usize = 1 << 20;
 /// Connections that are not root's: in all, and of one user, who so cannot lock approvers out.
 const GUESTS: usize = 128;
 const GUESTS_PER_USER: usize = 8;
@@ -27,7 +33,7 @@ pub trait Node: 'static {
 }
 
 pub struct Admin<N> {
-    flows: Rc<Flows>,
+    pub(super) flows: Rc<Flows>,
     cgroups: Table<u64, Handle>,
     node: Rc<N>,
 }
@@ -78,12 +84,34 @@ impl<N: Node> Admin<N> {
                     admin.route(call, pid).await
                 }));
             } else if let Some(seat) = Seat::take(&guests, &stream) {
-                let route = async move |call| admin.route_guest(call, caller.clone().err()).await;
                 spawn_local(async move {
-                    (tokio::time::timeout(PATIENCE, converse(stream, 64 << 10, route)).await, seat)
+                    (
+                        tokio::time::timeout(PATIENCE, admin.serve_guest(stream, caller.err()))
+                            .await,
+                        seat,
+                    )
                 });
             }
         }
+    }
+
+    async fn serve_guest(&self, stream: UnixStream, refusal: Option<String>) -> Result<()> {
+        let (peer, groups) = (stream.peer_cred()?, account::peer_groups(stream.as_fd())?);
+        let member = self
+            .flows
+            .plan(move |planner| {
+                let group = planner.config.borrow().group.clone();
+                Caller::if_member(&group, peer, groups)
+            })
+            .await?;
+        let limit = if member.is_some() { MAX_MEMBERS_BODY } else { 64 << 10 };
+        let route = async |call: Call| match (&refusal, &member) {
+            (Some(refusal), _) => Err(Forbidden(refusal.clone()).into()),
+            (None, Some(member)) => self.route_member(call, member).await,
+            (None, None) => self.route_guest(call).await,
+        };
+        converse(stream, limit, route).await;
+        Ok(())
     }
 
     /// The calling process, if it is root's. It must be in no session: `--network-only` lets one connect.
@@ -99,24 +127,23 @@ impl<N: Node> Admin<N> {
         Ok((credentials.uid() == 0).then_some(pid as u32))
     }
 
-    async fn route_guest(&self, call: Call, refusal: Option<String>) -> Reply {
-        match (&call.method, &*call.path, refusal) {
-            (.., Some(refusal)) => Err(Forbidden(refusal).into()),
-            (&Method::POST, REVIEWS, _) => {
-                let signed = call.parse()?;
+    pub(super) async fn route_guest(&self, call: Call) -> Reply {
+        match (&call.method, &*call.path) {
+(&Method::POST, REVIEWS) => {
+let signed = call.parse()?;
                 json(self.flows.jobs.call(move |engine| engine.list_reviews(Some(signed))).await??)
             }
-            (&Method::POST, RULINGS, _) => {
+            (&Method::POST, RULINGS) => {
                 json(self.flows.rule(Ruled::Signed(call.parse()?)).await?)
             }
-            _ => Err(Forbidden(
-                "only root may do this; run it with sudo, or as an approver give --key".into(),
-            )
-            .into()),
-        }
+            _ => Err(Forbidden(format!(
+"only root may do this; run it with sudo, or as an approver give --key. Members of the group {} need neither for sessions of their own, once they have logged in anew",
+self.flows.planner.config.borrow().group
+)).into()),
+}
     }
 
-    async fn route(&self, call: Call, caller: u32) -> Reply {
+    pub(super) async fn route(&self, call: Call, caller: u32) -> Reply {
         let (flows, jobs) = (&*self.flows, &self.flows.jobs);
         /// Has the engine take the request.
         macro_rules! to_engine {
@@ -143,8 +170,10 @@ impl<N: Node> Admin<N> {
             (&Method::POST, CREDENTIALS) => to_engine!(add_credential),
             (&Method::POST, PRICES) => to_engine!(state_price),
             (&Method::GET, REVIEWS) => json(jobs.call(|engine| engine.list_reviews(None)).await??),
-            (&Method::POST, REVIEWS | RULINGS) => self.route_guest(call, None).await,
-            (&Method::POST, OWN_RULINGS) => json(flows.rule(Ruled::ByRoot(call.parse()?)).await?),
+            (&Method::POST, REVIEWS | RULINGS) => self.route_guest(call).await,
+            (&Method::POST, OWN_RULINGS) => {
+                json(flows.rule(Ruled::ByAccount("root".into(), call.parse()?)).await?)
+            }
             (&Method::POST, SYNC) => json(jobs.call(|engine| engine.sync()).await?),
             _ => {
                 let name = call.parameter("session");
@@ -153,7 +182,7 @@ impl<N: Node> Admin<N> {
         }
     }
 
-    async fn close_session(
+    pub(super) async fn close_session(
         &self,
         CloseSession { session, drain }: CloseSession,
     ) -> Result<Denials> {

@@ -7,6 +7,7 @@ use hyper::body::Bytes;
 use jiff::Timestamp;
 use pass_common::{
     reason::{Lane, Reason},
+    record::Mode,
     review::Status,
     verifier::Verifier,
 };
@@ -55,8 +56,15 @@ impl Flows {
 
     pub async fn open_session(&self, mut request: OpenSession, caller: u32) -> Result<SessionView> {
         request.observing |= self.observing;
+        // The administrator has asked for that by name, for every `run`.
+        if request.mode == Mode::Full
+            && request.cgroup.is_none()
+            && self.planner.config.borrow().mode == Mode::Landlock
+        {
+            request.mode = Mode::Landlock;
+        }
         let (plan, request) =
-            self.plan(move |planner| (planner.plan_session(&request), request)).await?;
+            self.plan(move |planner| (planner.plan_session(&request, caller), request)).await?;
         Ok(self
             .settled(
                 self.jobs.call(move |engine| engine.open_session(request, plan?, caller)).await??,
@@ -73,7 +81,9 @@ impl Flows {
         let plan = self
             .plan(move |planner| {
                 mandate
-                    .map(|mandate| planner.plan_mandate(&footing, planner.compile(mandate)?))
+                    .map(|mandate| {
+                        planner.plan_mandate(&footing, planner.compile(&footing, mandate, false)?)
+                    })
                     .transpose()
             })
             .await??;
@@ -210,7 +220,7 @@ impl Flows {
         }
     }
 
-    async fn plan<T: Send + 'static>(
+    pub(super) async fn plan<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Planner) -> T + Send + 'static,
     ) -> Result<T> {

@@ -2,6 +2,7 @@
 
 mod admin;
 mod flows;
+mod member;
 mod session;
 
 use std::convert::Infallible;

@@ -12,33 +12,49 @@ use std::{
 };
 
 use anyhow::{Context as _, Result};
-use nix::{
-    fcntl::{FcntlArg, fcntl},
-    unistd::User,
-};
+use nix::fcntl::{FcntlArg, fcntl};
 use pass_common::{
     action::Action,
+    mandate::IfAbsent,
     path::{PathScope, Program},
+    record::Account,
 };
 use tempfile::TempDir;
 
 use crate::{protocol::OpenSession, sys::process};
 
 /// The command's own temporary directory, which is removed with this value.
-pub fn temporary_directory(user: Option<&User>) -> Result<TempDir> {
+pub fn temporary_directory(account: Option<&Account>) -> Result<TempDir> {
     use std::os::unix::fs::PermissionsExt as _;
     let directory = tempfile::Builder::new()
-        .prefix("pass-agent-")
+        .prefix(crate::plan::PRIVATE_STEM)
         .permissions(std::fs::Permissions::from_mode(0o700))
         .tempdir();
     let directory = directory
         .context("cannot make a temporary directory; set TMPDIR to a place that has room")?;
     std::os::unix::fs::chown(
         &directory,
-        user.map(|user| user.uid.as_raw()),
-        user.map(|user| user.gid.as_raw()),
+        account.map(|account| account.uid),
+        account.map(|account| account.gid),
     )?;
     Ok(directory)
+}
+
+/// Makes the directories that the mandate wants made, such as a tool's cache, as their user.
+pub fn make_directories(request: &OpenSession, account: Option<&Account>) -> Result<()> {
+    let rules = request.mandate.iter().flat_map(|mandate| mandate.allow.iter());
+    let wanted = rules
+        .filter(|rule| rule.if_absent == Some(IfAbsent::Create))
+        .flat_map(|rule| rule.write.iter());
+    let absent: Vec<_> =
+        wanted.map(|path| Path::new(path.as_str())).filter(|path| !path.exists()).collect();
+    if !absent.is_empty() {
+        // One that the user cannot make, the tool cannot either. The session then does without.
+        crate::sys::account::act_as(account, || {
+            absent.iter().for_each(|path| drop(std::fs::create_dir_all(path)))
+        })?;
+    }
+    Ok(())
 }
 
 /// The daemon adds the devices, and every program if the request names none.

@@ -88,6 +88,9 @@ pub struct SessionFlags {
     /// flags are what is allowed, and the rest goes to review
     #[arg(long, value_name = "FILE")]
     mandate: Option<PathBuf>,
+    /// Add built-in rules for a tool, such as claude-code or rust. `pass-agent profile` shows them
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    profile: Vec<String>,
     /// The agent's name, if it is not the mandate's actor
     #[arg(long, value_name = "NAME")]
     agent: Option<String>,
@@ -111,10 +114,19 @@ impl SessionFlags {
         homes: Vec<PathBuf>,
         any_user: bool,
     ) -> anyhow::Result<OpenSession> {
-        let Self { mandate, agent, deny_read, deny_write, secret } = self;
+        let Self { mandate, profile, agent, deny_read, deny_write, secret } = self;
         let variables = Variables { home: homes.first().cloned(), ..Variables::here() };
-        let mandate: Option<Mandate> =
+        let mut mandate: Option<Mandate> =
             mandate.map(|path| mandate_file::load(&path, &variables)).transpose()?;
+        if !profile.is_empty() {
+            // As with flags alone, the rest goes to review.
+            let own = mandate
+                .unwrap_or_else(|| Mandate { review_the_rest: Some(true), ..Mandate::default() });
+            mandate = Some(mandate_file::with_profiles(
+                Mandate { profiles: spelling::List(profile), ..own },
+                &variables,
+            )?);
+        }
         let workspace = variables.workspace.map(|directory| directory.to_string_lossy().into());
         let protected = Protected { deny_read, deny_write, homes, any_user };
         let request = OpenSession {

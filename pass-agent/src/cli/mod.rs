@@ -5,6 +5,7 @@ mod base;
 mod conformance;
 mod grants;
 mod inputs;
+mod launch;
 mod learn;
 mod mandates;
 mod manual;
@@ -12,12 +13,14 @@ mod mcp;
 mod node;
 mod output;
 mod passes;
+mod profiles;
 mod proof;
 mod receipts;
 mod report;
 mod review;
 mod run;
 mod sessions;
+mod sleep;
 mod summary;
 mod top;
 mod wrap;
@@ -72,6 +75,8 @@ enum Command {
     /// Check whether this host can enforce, and say how to fix it
     #[command(after_help = "Example:\n  sudo pass-agent doctor")]
     Doctor,
+    Init(profiles::Init),
+    Profile(profiles::Profile),
     Top(top::Top),
     Learn(learn::Learn),
     Mcp(mcp::Mcp),
@@ -103,6 +108,7 @@ enum Command {
     Receipts(receipts::Command),
     Conformance(conformance::Conformance),
     Manual(manual::Manual),
+    Sleep(sleep::Sleep),
 }
 
 #[derive(Args)]
@@ -111,6 +117,10 @@ struct ModeFlags {
     /// sockets and sockets from outside the session are then not governed
     #[arg(long)]
     network_only: bool,
+    /// For kernels without BPF LSM: hold files and programs by Landlock. Their passes are then
+    /// fixed at the start, and have no receipt for each change
+    #[arg(long, conflicts_with_all = ["network_only", "observe"])]
+    landlock: bool,
     /// Do not enforce: let what has no pass happen, and record it for `learn`
     #[arg(long)]
     observe: bool,
@@ -118,7 +128,11 @@ struct ModeFlags {
 
 impl ModeFlags {
     fn mode(&self) -> Mode {
-        if self.network_only { Mode::NetworkOnly } else { Mode::Full }
+        match (self.network_only, self.landlock) {
+            (true, _) => Mode::NetworkOnly,
+            (_, true) => Mode::Landlock,
+            _ => Mode::Full,
+        }
     }
 }
 
@@ -163,6 +177,8 @@ fn execute(Cli { root, json, command }: Cli) -> Result<ExitCode> {
         Command::Health => node::health(context),
         Command::Config(command) => command.execute(context),
         Command::Doctor => node::doctor(context),
+        Command::Init(command) => command.execute(context),
+        Command::Profile(command) => command.execute(context),
         Command::Top(top) => top.execute(context),
         Command::Learn(learn) => learn.execute(context),
         Command::Mcp(mcp) => mcp.execute(),
@@ -184,6 +200,7 @@ fn execute(Cli { root, json, command }: Cli) -> Result<ExitCode> {
         Command::Receipts(command) => command.execute(context),
         Command::Conformance(command) => command.execute(context),
         Command::Manual(command) => command.execute(),
+        Command::Sleep(command) => command.execute(context),
     }
 }
 

@@ -37,6 +37,8 @@ impl ConfigCommand {
         let file = file.unwrap_or(context.paths.config.clone());
         let config = Config::load(&file)?;
         let (issuers, mut mandates) = (keys::issuers(&config)?.len(), 0);
+        let variables =
+            Variables { home: Some("/root".into()), workspace: Some("/workspace".into()) };
         let installed = std::fs::read_dir(file.with_file_name("mandates"))
             .into_iter()
             .flatten()
@@ -45,12 +47,14 @@ impl ConfigCommand {
         for path in installed
             .filter(|path| path.extension().is_some_and(|kind| kind == "toml" || kind == "json"))
         {
-            let variables =
-                Variables { home: Some("/root".into()), workspace: Some("/workspace".into()) };
             config
                 .compile(mandate_file::load(&path, &variables)?)
                 .map_err(|why| anyhow!("in {}: {why}", path.display()))?;
             mandates += 1;
+        }
+        let ceiling = file.with_file_name("ceiling.toml");
+        if ceiling.exists() {
+            mandate_file::load_ceiling(&ceiling, &variables, "root", &config)?;
         }
         let adapters = config.adapters.len();
         context.output.show(&serde_json::json!({"issuers": issuers, "adapters": adapters, "mandates": mandates}), |_| {
@@ -103,7 +107,11 @@ pub fn status(context: &Context) -> Result<ExitCode> {
             false => error,
         })?;
     context.output.show(&client.get::<Status>(protocol::STATUS)?, |status| {
-        let reduced = if status.mode == Mode::NetworkOnly { ": TCP and UDP alone" } else { "" };
+        let reduced = match status.mode {
+Mode::Full => "",
+Mode::NetworkOnly => ": TCP and UDP alone",
+Mode::Landlock => ": file rules are fixed as a session starts, and leave no receipts",
+};
         let full =
             if status.log_has_room { "" } else { "; THE DISK IS FULL, so actions are denied" };
         let observing = if status.observing > 0 { format!("; {} only observe, and are NOT ENFORCED", status.observing) } else { String::new() };
@@ -144,13 +152,23 @@ pub fn doctor(context: &Context) -> Result<ExitCode> {
     let checks = requirements::check(&context.paths);
     for check in &checks {
         context.output.show(check, |check| {
-            [format!(
-                "{:4}  {:9}  {}",
-                if check.ok { "ok" } else { "FAIL" },
-                check.check,
-                check.detail
-            )]
+            let verdict = if check.ok {
+                "ok"
+            } else if check.is_optional() {
+                "no"
+            } else {
+                "FAIL"
+            };
+            let steps = check.steps.iter().map(|step| format!("{:19}{step}", ""));
+            [format!("{verdict:4}  {:9}  {}", check.check, check.detail)]
+                .into_iter()
+                .chain(steps)
+                .collect::<Vec<_>>()
         })?;
     }
-    Ok(if checks.iter().all(|check| check.ok) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if checks.iter().all(|check| check.ok || check.is_optional()) {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    })
 }

@@ -121,18 +121,19 @@ impl List {
             Filter { session: session.clone(), lanes, reasons, target, since, until },
             context.paths.log(),
         );
+        if std::fs::read_dir(&directory)
+            .is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
+            && let Some(client) = Client::connect_if_running(&context.paths)?
+        {
+            return list_own(context, client, filter, follow);
+        }
         let (mut reader, mut search) = (filter.reader(&directory)?, Search::new(filter));
         let (mut out, mut lines, mut has_found) = (BufWriter::new(io::stdout().lock()), 0, false);
         loop {
             while let Some(line) = reader.next_line()? {
-                if let Some(Found { time, session_name, receipt }) = search.pick(line)? {
+                if let Some(found) = search.pick(line)? {
                     has_found = true;
-                    if context.output.json {
-                        output::write_json(&mut out, line)?;
-                    } else {
-                        let line = words::receipt(time, session_name, &receipt);
-                        writeln!(out, "{}", text::for_terminal(&line))?;
-                    }
+                    print(context, &mut out, line, &found)?;
                 }
                 lines += 1;
                 if lines % FLUSH_LINES == 0 {
@@ -151,6 +152,45 @@ impl List {
         }
         Ok(ExitCode::SUCCESS)
     }
+}
+
+/// A member cannot read the log, so the daemon picks theirs.
+fn list_own(
+    context: &Context,
+    mut client: Client,
+    filter: Filter,
+    follow: bool,
+) -> Result<ExitCode> {
+    let (mut query, mut out) =
+        (log::Query { filter, after: 0 }, BufWriter::new(io::stdout().lock()));
+    loop {
+        let page: log::Page = client.post(protocol::RECEIPTS, &query)?;
+        for (name, line) in &page {
+            let found = Found {
+                time: log::header(line)?.time,
+                session_name: name.as_deref(),
+                receipt: serde_json::from_str(line)?,
+            };
+            query.after = found.receipt.receipt_sequence;
+            print(context, &mut out, line, &found)?;
+        }
+        out.flush()?;
+        // Each look is a search of the log, so there are fewer than root's.
+        if page.is_empty() && (!follow || (0..10).any(|_| reader_leaves())) {
+            return Ok(ExitCode::SUCCESS);
+        }
+        client = Client::connect(&context.paths)?;
+    }
+}
+
+fn print(context: &Context, out: &mut impl io::Write, line: &str, found: &Found) -> Result<()> {
+    if context.output.json {
+        output::write_json(out, line)?;
+    } else {
+        let line = words::receipt(found.time, found.session_name, &found.receipt);
+        writeln!(out, "{}", text::for_terminal(&line))?;
+    }
+    Ok(())
 }
 
 /// Pauses, and says whether standard output was closed meanwhile, as `head` does.

@@ -5,32 +5,31 @@ use std::{
     ffi::OsString,
     fs::{self, File},
     io::{self, Read as _, Seek as _},
-    os::unix::process::CommandExt as _,
-    path::Path,
     process::{Command, ExitCode, Stdio},
     time::{Duration, Instant},
 };
 
-use anyhow::{Context as _, Result, anyhow, bail, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 use clap::Args;
-use nix::{
-    sys::signal::{SigSet, SigmaskHow, Signal},
-    unistd::{Uid, User},
+use nix::unistd::{Uid, User, geteuid};
+use pass_common::{
+    reason::Lane,
+    record::{Mode, Trust},
+    state::Denial,
 };
-use pass_common::record::{Mode, Trust};
 
 use super::{
-    COULD_NOT_START, Context, ModeFlags, base, complain,
+    Context, ModeFlags, base, complain, exit_code,
     grants::{GrantFlags, SessionFlags},
+    launch::Launch,
     output, summary,
 };
 use crate::{
     client::Client,
     config::Paths,
     environment,
-    kernel::{self, requirements},
     protocol::{self, CloseSession, Denials, OpenSession, SessionView},
-    sys::{self, process},
+    sys::{account, process},
     text,
 };
 
@@ -46,6 +45,9 @@ pub struct Run {
     /// Run as this user, and not as the one who called sudo
     #[arg(long)]
     user: Option<String>,
+    /// Exit with 3 if anything was denied, though the command succeeded
+    #[arg(long)]
+    fail_on_deny: bool,
     #[command(flatten)]
     mode: ModeFlags,
     #[arg(required = true, last = true)]
@@ -58,25 +60,34 @@ pub struct Run {
 
 impl Run {
     pub fn execute(self, context: &Context) -> Result<ExitCode> {
-        requirements::root().map_err(|fix| anyhow!(fix))?;
-        let (paths, mode, user) =
-            (&context.paths, self.mode.mode(), find_user(self.user.as_deref())?);
+        let (paths, mode, is_root) = (&context.paths, self.mode.mode(), geteuid().is_root());
+        ensure!(is_root || self.user.is_none(), "--user takes root; run it with sudo");
+        let user = if is_root { find_user(self.user.as_deref())? } else { None };
+        let stays_root = is_root && user.as_ref().is_none_or(|user| user.uid.is_root());
         ensure!(
-            mode == Mode::Full || user.as_ref().is_some_and(|user| !user.uid.is_root()),
-            "--network-only cannot hold root, who could undo it; run this through sudo, or add --user nobody"
+            mode == Mode::Full || !stays_root,
+            "--{} cannot hold root, who could undo it; run this through sudo, or add --user nobody",
+            text::word(&mode)
         );
-        let homes =
+        let account = user.as_ref().map(account::of).transpose()?;
+        let homes: Vec<_> =
             user.as_ref().map(|user| user.dir.clone()).into_iter().chain(env::home_dir()).collect();
-        let request = self.session_flags.request(
-            self.grants,
-            homes,
-            user.as_ref().is_none_or(|user| user.uid.is_root()),
-        )?;
-        let mut client =
-            Client::connect_if_running(paths)?.map_or_else(|| start_daemon(paths, mode), Ok)?;
+        let request = self.session_flags.request(self.grants, homes.clone(), stays_root)?;
+        let mut client = match Client::connect_if_running(paths)? {
+            Some(client) => client,
+            None if is_root => start_daemon(paths, mode)?,
+            None => bail!(
+                "no daemon runs, and starting one takes root; run this with sudo, or have the administrator start the pass-agent service"
+            ),
+        };
+
+        let has_files = mode != Mode::NetworkOnly;
         let temporary =
-            (mode == Mode::Full).then(|| base::temporary_directory(user.as_ref())).transpose()?;
+            has_files.then(|| base::temporary_directory(account.as_ref())).transpose()?;
         let temporary = temporary.as_ref().map(|directory| directory.path());
+        if has_files {
+            base::make_directories(&request, account.as_ref())?;
+        }
         let has_actor = request.mandate.as_ref().is_some_and(|mandate| mandate.actor.is_some());
         let request = OpenSession {
             name: self.session,
@@ -86,10 +97,8 @@ impl Run {
                 .unwrap_or_default(),
             agent: request.agent.or((!has_actor).then(|| self.command[0].to_string_lossy().into())),
             observing: self.mode.observe,
-            // Under --root the daemon's own place for it may be closed to the user.
             trust: Some(Trust {
-                directory: env::temp_dir()
-                    .join(format!("pass-agent-trust-{:032x}", u128::from_ne_bytes(sys::random()))),
+                directory: environment::temporary_trust_directory(),
                 bundles: environment::usual_bundles(),
             }),
             principal: Some(user.as_ref().map_or("root", |user| &user.name).into()),
@@ -101,74 +110,51 @@ impl Run {
             eprintln!("pass-agent: observing the session {}, and NOT ENFORCING", session.name);
         }
 
-        let status = supervise(paths, &session, user.as_ref(), &self.command, temporary);
-        // The daemon may have been restarted meanwhile.
-        let request = CloseSession { session: session.id.to_string(), drain: true };
-        match Client::connect(paths)
-            .and_then(|mut client| client.post::<Denials>(protocol::CLOSE_SESSION, &request))
-        {
-            Ok(closed) if context.output.json => {
-                output::write_json(&mut io::stderr(), &serde_json::to_string(&closed)?)?
-            }
-            Ok(closed) => summary::lines(&closed)
-                .iter()
-                .for_each(|line| eprintln!("pass-agent: {}", text::for_terminal(line))),
-            Err(error) => complain(
+        let homes = homes.into_iter().chain(session.home.clone()).collect();
+        let launch = Launch {
+            paths,
+            session: &session,
+            user: user.as_ref(),
+            account: account.as_ref(),
+            words: &self.command,
+            temporary,
+            homes,
+        };
+        let (status, refused) = match launch.supervise() {
+            Ok((status, refused)) => (Ok(status), refused),
+            Err(error) => (Err(error), Vec::new()),
+        };
+        let is_clean = close(context, &session, refused)?;
+        Ok(match status? {
+            0 if self.fail_on_deny && !is_clean => exit_code(Lane::Block),
+            status => status.into(),
+        })
+    }
+}
+
+/// Tells what was denied, and says whether that is known to be nothing.
+fn close(context: &Context, session: &SessionView, refused: Vec<Denial>) -> Result<bool> {
+    // The daemon may have been restarted meanwhile.
+    let request = CloseSession { session: session.id.to_string(), drain: true };
+    let closed = Client::connect(&context.paths)
+        .and_then(|mut client| client.post::<Denials>(protocol::CLOSE_SESSION, &request));
+    let mut closed = match closed {
+        Ok(closed) => closed,
+        Err(error) => {
+            complain(
                 &error.context("cannot close the session, so its passes run to their deadlines"),
-            ),
+            );
+            return Ok(false);
         }
-        status.map(ExitCode::from)
-    }
-}
-
-fn supervise(
-    paths: &Paths,
-    session: &SessionView,
-    user: Option<&User>,
-    command: &[OsString],
-    temporary: Option<&Path>,
-) -> Result<u8> {
-    if session.mode == Mode::Full {
-        kernel::lend_streams(paths, std::process::id(), |_| true)?;
-    }
-    use Signal::*;
-    let signals = SigSet::from_iter([
-        SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGWINCH,
-    ]);
-    let callers_mask = signals.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
-    let child = process::fork_into(&session.cgroup, || {
-        let Err(error) = become_command(session, user, command, temporary, callers_mask);
-        complain(&error);
-        COULD_NOT_START.into()
-    });
-    let status = process::wait_forwarding(
-        child.context("cannot start a process in the session's cgroup")?,
-        &signals,
-    )?;
-    Ok(status)
-}
-
-fn become_command(
-    session: &SessionView,
-    user: Option<&User>,
-    words: &[OsString],
-    temporary: Option<&Path>,
-    mask: SigSet,
-) -> Result<std::convert::Infallible> {
-    process::drop_privileges(user).context("cannot give up privileges")?;
-    mask.thread_set_mask()?;
-    let mut command = Command::new(&words[0]);
-    command.envs(&session.environment).envs(temporary.map(|directory| ("TMPDIR", directory)));
-    if let Some(user) = user {
-        command.env("HOME", &user.dir).env("USER", &user.name).env("LOGNAME", &user.name);
-    }
-    let error = command.args(&words[1..]).exec();
-    let advice = if error.kind() == io::ErrorKind::NotFound {
-        "; sudo may have changed PATH, so give its full path"
-    } else {
-        ""
     };
-    bail!("cannot run {}: {error}{advice}", words[0].display())
+    closed.denials.extend(refused);
+    let lines = summary::lines(&closed);
+    if context.output.json {
+        output::write_json(&mut io::stderr(), &serde_json::to_string(&closed)?)?;
+    } else {
+        lines.iter().for_each(|line| eprintln!("pass-agent: {}", text::for_terminal(line)));
+    }
+    Ok(lines.is_empty())
 }
 
 /// `None` leaves the command with root, who called us directly.
@@ -206,7 +192,7 @@ fn start_daemon(paths: &Paths, mode: Mode) -> Result<Client> {
     let start = log.seek(io::SeekFrom::End(0))?;
 
     let mut command = Command::new(env::current_exe()?);
-    command.arg("daemon").args((mode == Mode::NetworkOnly).then_some("--network-only"));
+    command.arg("daemon").args((mode != Mode::Full).then(|| format!("--{}", text::word(&mode))));
     command.args(paths.root.iter().flat_map(|root| ["--root".as_ref(), root.as_os_str()]));
     process::detach(
         command

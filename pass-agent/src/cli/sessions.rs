@@ -79,7 +79,7 @@ impl Command {
             Self::Open { name, cgroup, unit, mode, grants, session } => {
                 // Whoever started the daemon in a reduced mode asked for that by name.
                 let observing = mode.observe;
-                let mode = if mode.network_only {
+                let mode = if mode.network_only || mode.landlock {
                     mode.mode()
                 } else {
                     client.get::<Status>(protocol::STATUS)?.mode

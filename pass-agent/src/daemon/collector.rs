@@ -4,16 +4,15 @@ use std::{path::PathBuf, thread, time::Duration};
 
 use anyhow::{Result, ensure};
 
-use super::webhook::AGENT;
 use crate::log::Shipment;
 
 const PAUSE: Duration = Duration::from_secs(1);
 
-pub fn start(url: String, log: PathBuf) -> std::io::Result<()> {
+pub fn start(agent: ureq::Agent, url: String, log: PathBuf) -> std::io::Result<()> {
     let ship_for_good = move || {
         let (mut shipment, mut pause) = (Shipment::resume(log.clone()), PAUSE);
         loop {
-            match ship(&url, &mut shipment) {
+            match ship(&agent, &url, &mut shipment) {
                 Ok(()) => pause = PAUSE,
                 Err(error) => {
                     // Not the URL, which often holds a secret.
@@ -28,9 +27,9 @@ pub fn start(url: String, log: PathBuf) -> std::io::Result<()> {
     thread::Builder::new().name("collector".into()).spawn(ship_for_good).map(drop)
 }
 
-fn ship(url: &str, shipment: &mut Shipment) -> Result<()> {
+fn ship(agent: &ureq::Agent, url: &str, shipment: &mut Shipment) -> Result<()> {
     while let Some(batch) = shipment.next()? {
-        let mut request = AGENT
+        let mut request = agent
             .post(url)
             .content_type("application/x-ndjson")
             .header("pass-agent-first", batch.first);

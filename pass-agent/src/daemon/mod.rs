@@ -3,6 +3,7 @@
 mod collector;
 pub mod lock;
 mod mappings;
+mod poster;
 mod reaper;
 mod reception;
 mod service;
@@ -34,6 +35,10 @@ use crate::{
 
 /// Serves until SIGTERM or SIGINT. Enforcement stays when it returns, whichever way.
 pub fn run(paths: &Paths, mode: Mode, observing: bool) -> Result<()> {
+    let mode = Config::load(&paths.config)
+        .ok()
+        .filter(|_| mode == Mode::Full)
+        .map_or(mode, |config| config.mode);
     requirements::require(paths, mode)?;
     let config = Config::load(&paths.config)?;
     keys::issuers(&config)?;
@@ -63,7 +68,11 @@ async fn serve(paths: &Paths, config: Config, kernel: Arc<Kernel>, observing: bo
     spawn_local(follow_mounts(flows.clone()));
     spawn_local(Admin::new(flows.clone(), warden)?.serve(listen(paths)?));
     spawn_local(mind_age(jobs.clone()));
-    config.collector.map(|url| collector::start(url, paths.log())).transpose()?;
+    config
+        .collector
+        .clone()
+        .map(|url| collector::start(poster::agent(&config, &url), url, paths.log()))
+        .transpose()?;
     // Loading has parsed all of the kernel's types.
     crate::sys::release_free_memory();
     service::start(flows, config.metrics, hangups).await?;

@@ -168,10 +168,10 @@ impl Warden {
             Notice::Settled { session, grant, action } => {
                 self.resolver.settled(session, grant, &action)
             }
-            Notice::Unmapped { session, cgroup, live, ended } => {
+            Notice::Unmapped { session, cgroup, insider, live, ended } => {
                 let kernel = self.kernel.clone();
                 pending.push(spawn_blocking(move || {
-                    mappings::kill_holders(&kernel, session, &cgroup, &live, &ended)
+                    mappings::kill_holders(&kernel, session, &cgroup, insider, &live, &ended)
                 }));
             }
             Notice::Review { url, signed } => {

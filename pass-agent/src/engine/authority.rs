@@ -75,6 +75,10 @@ impl Engine {
                 == session.policy.as_ref().map(secrets).unwrap_or_default()),
             "a session's secrets are fixed as it opens; leave them as they are, or open a new session"
         );
+        ensure!(
+            plan.is_none() || session.opening.mode != Mode::Landlock,
+            "under --landlock a session's mandate is fixed as it opens; start it again with the new one"
+        );
         if update != Update::default() {
             ensure!(
                 serde_json::to_vec(&update)?.len() <= 16 << 10,
@@ -291,6 +295,7 @@ impl Engine {
             session,
             mode: opening.mode,
             container: opening.container.clone(),
+            member: opening.member.clone(),
             protected: opening.protected.clone(),
             secrets: opening.secrets.clone(),
         }

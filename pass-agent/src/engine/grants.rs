@@ -46,11 +46,13 @@ impl Engine {
     }
 
     pub(super) fn subject(&self, lease: &Lease) -> Subject {
-        let Opening { mode, container, .. } = &self.state.sessions[&lease.session].opening;
+        let opening @ Opening { mode, container, .. } =
+            &self.state.sessions[&lease.session].opening;
         Subject {
             session: lease.session,
             mode: *mode,
             container: container.clone(),
+            account: opening.account().cloned(),
             action: lease.action.clone(),
             is_base: lease.base,
         }
@@ -69,11 +71,13 @@ impl Engine {
             self.kernel.session(scope.session).inspects.set(1);
         }
         self.slots.install(handle, grant, scope, needs_tls)?;
+        self.note_deadline(handle);
         self.notify(Notice::Granted { session: scope.session, grant: handle, action });
         Ok(())
     }
 
-    pub(super) fn move_deadline(&self, handle: Handle) {
+    pub(super) fn move_deadline(&mut self, handle: Handle) {
+        self.note_deadline(handle);
         if let Some(grant) =
             self.state.grants.get(&handle).filter(|_| !self.is_ending.contains(&handle))
         {
@@ -143,6 +147,7 @@ impl Engine {
                 self.unmapped.entry(grant.lease.session).or_default().push(path);
             }
         }
+        self.stop_if_fixed(&grant.lease);
         if grant.lease.action.is_metered() && self.slots.spent(handle, grant) != (0, 0) {
             self.notify(Notice::Cut { session: grant.lease.session });
         }
@@ -160,6 +165,7 @@ impl Engine {
             self.notify(Notice::Unmapped {
                 session: handle,
                 cgroup: session.opening.cgroup.path.clone(),
+                insider: session.opening.container.as_ref().map(|container| container.pid),
                 live: live.collect(),
                 ended,
             });

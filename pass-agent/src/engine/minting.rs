@@ -159,6 +159,7 @@ impl Engine {
             session: handle,
             mode: session.opening.mode,
             container: None,
+            account: None,
             action: Action::Inspect(origin.clone()),
             is_base: true,
         };
@@ -247,6 +248,7 @@ impl Engine {
                 session: handle,
                 mode: session.opening.mode,
                 container: session.opening.container.clone(),
+                account: session.opening.account().cloned(),
                 action: action.clone(),
                 is_base: false,
             }));

@@ -5,8 +5,10 @@
 
 mod authority;
 mod describe;
+mod fixed;
 mod grants;
 mod jobs;
+mod members;
 mod minting;
 mod passes;
 mod receipts;
@@ -28,7 +30,13 @@ use std::{
 use anyhow::{Context as _, Result};
 use ed25519_dalek::SigningKey;
 use jiff::Timestamp;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::{
+    poll::{PollFd, PollFlags, PollTimeout, poll},
+    sys::{
+        time::TimeSpec,
+        timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags},
+    },
+};
 use pass_common::{
     abi::{Handle, Name, Scope, SessionKey},
     action::Action,
@@ -102,6 +110,11 @@ pub struct Engine {
     is_ending: HashSet<Handle>,
     /// The paths that sessions which have mapped files may no longer write.
     unmapped: BTreeMap<Handle, Vec<PathScope>>,
+    /// The sessions under `--landlock` whose passes have been admitted or renewed in this turn.
+    moved_deadlines: BTreeSet<Handle>,
+    /// Runs on the boot clock. The timeout of a `poll` stands still while the machine sleeps.
+    alarm: TimerFd,
+    alarm_due: Option<u64>,
     next_ring_read: u64,
     next_housekeeping: u64,
     has_lingering_links: bool,
@@ -143,6 +156,8 @@ pub enum Notice {
     Unmapped {
         session: Handle,
         cgroup: PathBuf,
+        /// A process whose view of the files gives the paths their meaning.
+        insider: Option<u32>,
         live: Vec<PathScope>,
         ended: Vec<PathScope>,
     },
@@ -225,6 +240,9 @@ impl Engine {
             ending: VecDeque::new(),
             is_ending: HashSet::new(),
             unmapped: BTreeMap::new(),
+            moved_deadlines: BTreeSet::new(),
+            alarm: TimerFd::new(ClockId::CLOCK_BOOTTIME, TimerFlags::TFD_CLOEXEC)?,
+            alarm_due: None,
             next_ring_read: 0,
             next_housekeeping: 0,
             has_lingering_links: true,
@@ -310,15 +328,19 @@ impl Engine {
             busy.then_some(self.next_housekeeping),
             (!reading).then_some(self.next_ring_read),
         ];
-        let timeout = wake_at
-            .into_iter()
-            .flatten()
-            .min()
-            .map(|due| due.saturating_sub(now).div_ceil(MILLISECOND));
-        let timeout = PollTimeout::from(timeout.map(|milliseconds| milliseconds.min(1000) as u16));
-        let sources = [self.inbox.as_fd(), self.rings[0].as_fd(), self.rings[1].as_fd()];
+        let due = wake_at.into_iter().flatten().min();
+        if due != self.alarm_due || due.is_some_and(|due| due <= now) {
+            // Setting it silences it. A time of zero turns it off.
+            let time = TimeSpec::from_duration(std::time::Duration::from_nanos(
+                due.map_or(0, |due| due.max(1)),
+            ));
+            self.alarm.set(Expiration::OneShot(time), TimerSetTimeFlags::TFD_TIMER_ABSTIME)?;
+            self.alarm_due = due;
+        }
+        let sources =
+            [self.inbox.as_fd(), self.alarm.as_fd(), self.rings[0].as_fd(), self.rings[1].as_fd()];
         let mut sources = sources.map(|source| PollFd::new(source, PollFlags::POLLIN));
-        match poll(&mut sources[..if reading { 3 } else { 1 }], timeout) {
+        match poll(&mut sources[..if reading { 4 } else { 2 }], PollTimeout::NONE) {
             Ok(_) | Err(nix::Error::EINTR) => Ok(()),
             Err(error) => Err(error.into()),
         }
@@ -365,6 +387,7 @@ impl Engine {
                 Effect::Notify(notice) => self.notify(notice),
             }
         }
+        self.publish_deadlines();
         Ok(())
     }
 

@@ -256,6 +256,7 @@ impl Engine {
         now: Now,
     ) -> Result<(), Refusal> {
         let handle = admission.grant;
+        admission.lease.iter().try_for_each(|lease| self.check_fixed(lease))?;
         let inspected = admission
             .lease
             .as_ref()

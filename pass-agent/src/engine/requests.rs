@@ -110,7 +110,14 @@ impl Engine {
                     Receipt::new(Gate::Gateway, "connect", action.target(), Reason::Authorized);
                 (
                     self.scopes_of(handle, destination),
-                    Receipt { bound_by: Some(BoundBy::Sni), ..receipt },
+                    Receipt {
+                        bound_by: Some(if destination.needs_tls() {
+                            BoundBy::Sni
+                        } else {
+                            BoundBy::Host
+                        }),
+                        ..receipt
+                    },
                 )
             }
             _ => {

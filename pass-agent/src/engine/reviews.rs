@@ -118,9 +118,9 @@ impl Engine {
     pub fn rule(&mut self, ruled: Ruled) -> Result<ReviewView> {
         self.reload_config();
         self.require_room()?;
-        let signed = match ruled {
-            Ruled::Signed(signed) => signed,
-            Ruled::ByRoot(ruling) => Statement::sign(&ruling, &self.key)?,
+        let (signed, account) = match ruled {
+            Ruled::Signed(signed) => (signed, "root".into()),
+            Ruled::ByAccount(name, ruling) => (Statement::sign(&ruling, &self.key)?, name),
         };
         let (verifier, now) = (self.verifier.borrow().clone(), Timestamp::now());
         let (ruling, issuer): (Ruling, _) = verifier.open(&signed, may_rule, now)?;
@@ -142,7 +142,7 @@ impl Engine {
             over => bail!("the review {id} is {} already", crate::text::word(&over)),
         }
         let approver = if issuer.is_node {
-            "root".into()
+            account
         } else {
             issuer.id.clone().unwrap_or_else(|| signed.key_id.clone())
         };

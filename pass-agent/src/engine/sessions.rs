@@ -50,12 +50,18 @@ impl Engine {
             observing,
             container,
             trust,
+            member,
             ..
         } = request;
         let mandate = &plan.policy.mandate;
         let handle = self.free_session_handle()?;
         let random = u128::from_ne_bytes(sys::random());
-        let id = state::session_id(&self.node, random, handle);
+        let id = state::session_id(
+            &self.node,
+            member.as_ref().map(|member| member.account.uid),
+            random,
+            handle,
+        );
         let name = name.unwrap_or_else(|| format!("run-{:08x}", random as u32));
         self.check_name(&name)?;
         let binding = Binding {
@@ -72,8 +78,11 @@ impl Engine {
         let is_adopted = container.is_none() && cgroup.as_deref().is_some_and(cgroup::is_populated);
         let runner = cgroup.is_none().then_some(caller);
         let cgroup = match cgroup {
-            Some(path) => self.adopt_cgroup(&path)?,
-            None => self.make_cgroup(&format!("{name}-{:x}", handle.0))?,
+            Some(path) => self.adopt_cgroup(&path, MAX_LEVELS)?,
+            None => match &member {
+                Some(member) => self.make_members_cgroup(member, caller, handle)?,
+                None => self.make_cgroup(&format!("{name}-{:x}", handle.0))?,
+            },
         };
 
         let vault = Vault::of(&self.paths, &id);
@@ -97,6 +106,7 @@ impl Engine {
             container,
             secrets,
             trust,
+            member,
         };
         self.record(Record::Session(Box::new(SessionChange {
             session: id,
@@ -227,7 +237,8 @@ impl Engine {
     fn fill_session_slot(&self, handle: Handle) {
         let (slot, session) = (self.kernel.session(handle), &self.state.sessions[&handle]);
         slot.generation.set(session.generation);
-        slot.network_only.set((session.opening.mode == Mode::NetworkOnly).into());
+        slot.network_only.set((session.opening.mode != Mode::Full).into());
+        slot.is_brokered.set((session.opening.mode == Mode::Landlock).into());
         slot.is_container.set(session.opening.container.is_some().into());
         slot.cgroup_id.set(session.opening.cgroup.id);
         slot.cgroup_level.set(session.opening.cgroup.level.into());
@@ -308,7 +319,7 @@ impl Engine {
     }
 
     /// Attaching comes before the record. A crash between them leaves the cgroup denied.
-    fn adopt_cgroup(&self, path: &Path) -> Result<Cgroup> {
+    pub(super) fn adopt_cgroup(&self, path: &Path, max_levels: usize) -> Result<Cgroup> {
         let cgroup = self.kernel.hierarchy.describe(path)?;
         let (path, shown) = (&cgroup.path, cgroup.path.display());
         let overlaps = |other: &Path| other.starts_with(path) || path.starts_with(other);
@@ -335,10 +346,11 @@ impl Engine {
         }
         // One level stays free for `run`.
         let mut levels = self.levels();
-        levels.extend([cgroup.level, self.kernel.hierarchy.hidden_levels + 2]);
-        Reason::CapacityExceeded.when(levels.len() > MAX_LEVELS, || {
-            format!("sessions can sit at {MAX_LEVELS} different depths of the cgroup tree")
-        })?;
+        levels.insert(self.kernel.hierarchy.hidden_levels + 2);
+        Reason::CapacityExceeded
+            .when(levels.insert(cgroup.level) && levels.len() > max_levels, || {
+                format!("sessions can sit at {max_levels} different depths of the cgroup tree")
+            })?;
         self.kernel.attach(path)?;
         Ok(cgroup)
     }

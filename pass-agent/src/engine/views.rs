@@ -85,6 +85,8 @@ impl Engine {
         let live = session.grants.iter().filter(|grant| !self.is_ending.contains(grant));
         let (base, grants): (Vec<_>, Vec<_>) =
             live.partition(|grant| self.state.grants[grant].lease.base);
+        let has_ca = self.config.company_ca().is_some()
+            || session.inspected.values().any(|origin| origin.is_tls);
         SessionView {
             id: session.id.clone(),
             name: session.opening.name.clone(),
@@ -93,13 +95,12 @@ impl Engine {
             open: session.open,
             observing: session.opening.observing,
             environment: environment::variables(
+                &self.config,
+                session.policy.as_ref().map(|policy| &policy.mandate),
                 &session.opening.secrets,
-                session
-                    .inspected
-                    .values()
-                    .any(|origin| origin.is_tls)
-                    .then_some(&session.opening.trust.directory),
+                has_ca.then_some(&session.opening.trust.directory),
             ),
+            fixed: super::fixed::view(session),
             mandate: session.policy.as_ref().and_then(|policy| policy.mandate.id()),
             home: session.opening.protected.homes.first().cloned(),
             predicates: session.opening.predicates.clone(),

@@ -18,8 +18,7 @@ use hyper_util::{
     server::conn::auto,
 };
 use pass_common::{
-    abi::{GATEWAY_BASE, Handle},
-    action::Action,
+    abi::{GATEWAY_BASE, Handle, PROXIED},
     hello::{Scanner, Step},
     host::Host,
     http::Origin,
@@ -63,10 +62,17 @@ pub fn dialled_port(stream: &TcpStream) -> Option<u16> {
 
 impl Door {
     pub fn new(gateway: Rc<Gateway>, session: Handle, namespace: Arc<Namespace>) -> Option<Self> {
-        Some(Self { desk: gateway.desk(session)?, gateway, pool: Pool::new(namespace) })
+        let desk = gateway.desk(session)?;
+        Some(Self { pool: Pool::new(namespace, desk.account.clone()), desk, gateway })
     }
 
     pub async fn serve(self, mut stream: TcpStream, port: u16) {
+        if let Some(name) = self.proxied_name(&stream, port) {
+            if !self.tunnel(&mut stream, name, port).await {
+                let _ = socket2::SockRef::from(&stream).set_linger(Some(Duration::ZERO));
+            }
+            return;
+        }
         let Ok(Ok((first, step, name))) = timeout(PATIENCE, read_name(&mut stream)).await else {
             return;
         };
@@ -106,7 +112,8 @@ impl Door {
             dialled.server_name.as_ref().map_or(names.join(" "), Host::to_string)
         );
         if let Some(host) = dialled.server_name.clone().filter(|_| names.is_empty()) {
-            return self.tunnel(stream, Origin { is_tls: true, host, port }).await;
+            self.tunnel(stream, host, port).await;
+            return;
         }
         self.gateway.publish(false);
         let config = (!names.is_empty())
@@ -193,27 +200,17 @@ impl Door {
         }
     }
 
-    /// A host that is not inspected comes here if the hosts file gives it an inspected one's address.
-    async fn tunnel(self, client: impl AsyncRead + AsyncWrite, origin: Origin) {
-        let (session, action) = (self.desk.session, Action::Net(origin.destination()));
-        let Ok(Ok(ticket)) =
-            self.gateway.jobs.call(move |engine| engine.gate_action(session, action)).await
-        else {
-            return;
-        };
-        let Ok(mut server) = self
-            .pool
-            .dial(&self.gateway.dialler, &origin.host, origin.port, ticket.action.is_for_any_host())
-            .await
-        else {
-            return;
-        };
-        let mut scanner = Scanner::zeroed();
-        let keeps_its_name =
-            |chunk: &[u8]| !matches!(scan(&mut scanner, chunk, |_| false), Step::Refuse(_));
-        if self.watch(&ticket).splice(client, &mut server, keeps_its_name, None).await.is_err() {
-            let _ = socket2::SockRef::from(&server).set_linger(Some(Duration::ZERO));
-        }
+    /// The name, if the kernel has sent the connection here for the company's proxy. A client can
+    /// forge this, so it only says which pass to ask for.
+    fn proxied_name(&self, stream: &TcpStream, port: u16) -> Option<Host> {
+        let SocketAddr::V4(source) = stream.peer_addr().ok()? else { return None };
+        let name = self
+            .gateway
+            .dialler
+            .resolver
+            .name(self.desk.session, source.ip().to_bits().checked_sub(PROXIED)?)?;
+        let is_inspected = |origin: &Origin| origin.port == port && origin.host.covers(&name);
+        (!self.desk.origins.borrow().iter().any(is_inspected)).then_some(name)
     }
 }
 
@@ -241,7 +238,11 @@ async fn read_name(stream: &mut TcpStream) -> io::Result<(Vec<u8>, Step, Option<
     }
 }
 
-fn scan(scanner: &mut Scanner, chunk: &[u8], is_enough: impl Fn(&Scanner) -> bool) -> Step {
+pub(super) fn scan(
+    scanner: &mut Scanner,
+    chunk: &[u8],
+    is_enough: impl Fn(&Scanner) -> bool,
+) -> Step {
     let mut steps =
         chunk.iter().map_while(|byte| (!is_enough(scanner)).then(|| scanner.feed(*byte)));
     steps.find(|step| *step != Step::More).unwrap_or(Step::More)

@@ -3,18 +3,19 @@
 use std::{
     collections::{BTreeSet, HashMap},
     fs::{self, File},
-    io::Write as _,
-    os::{
-        fd::AsRawFd as _,
-        unix::fs::{MetadataExt as _, OpenOptionsExt as _, PermissionsExt as _},
-    },
-    path::PathBuf,
+    io::{Read as _, Write as _},
+    os::unix::fs::{OpenOptionsExt as _, PermissionsExt as _},
+    path::{Path, PathBuf},
     sync::Arc,
     time::{Duration, SystemTime},
 };
 
-use anyhow::{Context as _, Result, ensure};
-use pass_common::{host::Host, http::Origin, record::Trust};
+use anyhow::{Context as _, Result};
+use pass_common::{
+    host::Host,
+    http::Origin,
+    record::{Account, Opening, Trust},
+};
 use rcgen::*;
 use rustls::{ServerConfig, pki_types::PrivateKeyDer};
 
@@ -29,6 +30,8 @@ pub struct Authority {
     vault: Vault,
     name: String,
     trust: Trust,
+    account: Option<Account>,
+    company_ca: Option<PathBuf>,
     hosts: BTreeSet<Host>,
     issuer: Option<(CertifiedIssuer<'static, KeyPair>, SystemTime)>,
     /// By the names that each one's certificate has.
@@ -36,9 +39,22 @@ pub struct Authority {
 }
 
 impl Authority {
-    pub fn new(vault: Vault, session: &str, trust: Trust) -> Self {
-        let name = format!("pass-agent session {session:.40}");
-        Self { vault, name, trust, hosts: BTreeSet::new(), issuer: None, servers: HashMap::new() }
+    pub fn new(vault: Vault, opening: &Opening, company_ca: Option<PathBuf>) -> Self {
+        let (name, trust, account) = (
+            format!("pass-agent session {:.40}", opening.name),
+            opening.trust.clone(),
+            opening.account().cloned(),
+        );
+        Self {
+            vault,
+            name,
+            trust,
+            account,
+            company_ca,
+            hosts: BTreeSet::new(),
+            issuer: None,
+            servers: HashMap::new(),
+        }
     }
 
     pub fn certificate_path(&self) -> PathBuf {
@@ -57,7 +73,7 @@ impl Authority {
             .issuer
             .as_ref()
             .is_some_and(|(_, made)| made.elapsed().is_ok_and(|age| age < RENEWAL));
-        if hosts.is_empty() || is_fresh && hosts == self.hosts {
+        if hosts.is_empty() && self.company_ca.is_none() || is_fresh && hosts == self.hosts {
             return Ok(());
         }
         let key = match self.vault.read("ca.key") {
@@ -107,8 +123,10 @@ impl Authority {
     /// Removes the key and the published files.
     pub fn withdraw(&self) {
         self.vault.remove();
-        if let Ok((_held, directory)) = self.open_directory() {
-            [environment::CA, environment::BUNDLE]
+        if self.trust.directory.exists()
+            && let Ok((_held, directory)) = sys::open_roots_directory(&self.trust.directory)
+        {
+            [environment::CA, environment::BUNDLE, environment::DEADLINE]
                 .into_iter()
                 .for_each(|name| drop(fs::remove_file(directory.join(name))));
             let _ = fs::remove_dir(&self.trust.directory);
@@ -116,15 +134,10 @@ impl Authority {
     }
 
     fn write(&self, pem: &str) -> Result<()> {
-        sys::make_readable_directory(&self.trust.directory)?;
-        let (_held, directory) = self.open_directory()?;
-        let usual: Vec<u8> = self
-            .trust
-            .bundles
-            .iter()
-            .flat_map(fs::read)
-            .flat_map(|text| text.into_iter().chain(*b"\n"))
-            .collect();
+        let (_held, directory) = sys::open_roots_directory(&self.trust.directory)?;
+        let callers = || self.trust.bundles.iter().flat_map(|path| read_bundle(path)).collect();
+        let mut usual: Vec<u8> = sys::account::act_as(self.account.as_ref(), callers)?;
+        usual.extend(self.company_ca.iter().flat_map(|path| read_bundle(path)));
         for (name, before) in [(environment::CA, &[][..]), (environment::BUNDLE, &usual)] {
             let mut file = tempfile::NamedTempFile::new_in(&directory)?;
             file.as_file().set_permissions(fs::Permissions::from_mode(0o644))?;
@@ -133,17 +146,19 @@ impl Authority {
         }
         Ok(())
     }
+}
 
-    /// It may lie in /tmp, where others can put something in its place.
-    fn open_directory(&self) -> Result<(File, PathBuf)> {
-        let held = File::options()
-            .read(true)
-            .custom_flags(libc::O_DIRECTORY | libc::O_NOFOLLOW)
-            .open(&self.trust.directory)?;
-        ensure!(held.metadata()?.uid() == 0, "it is not root's");
-        let path = format!("/proc/self/fd/{}", held.as_raw_fd());
-        Ok((held, path.into()))
+/// A member names these, so one may be anything.
+fn read_bundle(path: &Path) -> Vec<u8> {
+    let (mut text, file) = (
+        Vec::new(),
+        File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path),
+    );
+    if let Some(file) = file.ok().filter(|file| file.metadata().is_ok_and(|file| file.is_file())) {
+        let _ = file.take(4 << 20).read_to_end(&mut text);
+        text.push(b'\n');
     }
+    text
 }
 
 fn params(common_name: &str, names: Vec<String>) -> Result<CertificateParams> {

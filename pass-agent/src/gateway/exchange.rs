@@ -26,6 +26,7 @@ use super::{
     accept::{Dialled, Door, PATIENCE},
     intake::{self, TooLong},
     outgoing::{self, Outgoing},
+    proxy,
     relay::{Relay, Source, Watch},
     reply,
     secrets::Mask,
@@ -310,8 +311,15 @@ impl Exchange {
                 if origin.is_tls { "https" } else { "http" },
                 connection.is_http2(),
             )?;
+            let forwarder = gateway.dialler.forwarder(route);
+            forwarder
+                .map_or(Ok(()), |forwarder| proxy::address(forwarder, origin, &mut request))?;
             match pool.send(route, connection, request, watch).await {
-                Ok(response) => return Ok(response),
+                Ok(response) => {
+                    return forwarder
+                        .map_or(Ok(()), |_| proxy::check(&response))
+                        .map(|()| response);
+                }
                 Err(mut error) => match error.take_message().filter(|_| !is_new) {
                     Some(unsent) => request = unsent,
                     None => {

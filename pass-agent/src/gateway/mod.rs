@@ -8,9 +8,11 @@ mod authority;
 mod exchange;
 mod intake;
 mod outgoing;
+mod proxy;
 mod relay;
 mod reply;
 mod secrets;
+mod tunnel;
 mod upstream;
 
 use std::{
@@ -24,13 +26,13 @@ use pass_common::{
     abi::Handle,
     http::Origin,
     reason::Refusal,
-    record::{Gate, Opening, Receipt},
+    record::{Account, Gate, Opening, Receipt},
 };
 use tokio::sync::{Semaphore, watch};
 
 pub use self::{
     accept::{Door, dialled_port},
-    upstream::provider,
+    upstream::{provider, roots},
 };
 use self::{authority::Authority, secrets::Secrets, upstream::Dialler};
 use crate::{
@@ -51,6 +53,7 @@ pub struct Gateway {
     jobs: Jobs,
     paths: Paths,
     dialler: Dialler,
+    company_ca: Option<std::path::PathBuf>,
     desks: RefCell<HashMap<Handle, Rc<Desk>>>,
     /// Some desk's origins have changed since its CA was published.
     has_news: Cell<bool>,
@@ -59,6 +62,8 @@ pub struct Gateway {
 /// What the gateway keeps for one session.
 struct Desk {
     session: Handle,
+    /// Its member's, whose rights are all that the gateway lends it.
+    account: Option<Account>,
     origins: RefCell<Vec<Origin>>,
     authority: RefCell<Authority>,
     secrets: Secrets,
@@ -80,22 +85,32 @@ impl Gateway {
     ) -> Rc<Self> {
         let (dialler, desks, has_news) =
             (Dialler::new(config, resolver), RefCell::default(), Cell::new(false));
-        Rc::new(Self { kernel, jobs, paths, dialler, desks, has_news })
+        Rc::new(Self {
+            kernel,
+            jobs,
+            paths,
+            dialler,
+            company_ca: config.company_ca().cloned(),
+            desks,
+            has_news,
+        })
     }
 
     pub fn open(&self, session: Handle, id: &str, opening: &Opening) {
         let vault = Vault::of(&self.paths, id);
         let desk = Desk {
             session,
+            account: opening.account().cloned(),
             origins: RefCell::default(),
             secrets: Secrets::read(&vault, &opening.secrets),
-            authority: Authority::new(vault, &opening.name, opening.trust.clone()).into(),
+            authority: Authority::new(vault, opening, self.company_ca.clone()).into(),
             room: Semaphore::new(HELD_KIB).into(),
             parsing: Semaphore::new(1).into(),
             upgraded: Semaphore::new(MAX_UPGRADED).into(),
             cuts: watch::Sender::new(()),
         };
         self.desks.borrow_mut().insert(session, desk.into());
+        self.has_news.update(|has_news| has_news || self.company_ca.is_some());
     }
 
     pub fn end(&self, session: Handle) {

@@ -17,7 +17,7 @@ use hyper::{
     client::conn::{TrySendError, http1, http2},
 };
 use hyper_util::rt::TokioIo;
-use pass_common::{host::Host, http::Origin};
+use pass_common::{host::Host, http::Origin, record::Account};
 use rustls::{
     ClientConfig, RootCertStore,
     crypto::CryptoProvider,
@@ -25,17 +25,21 @@ use rustls::{
 };
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::{TcpSocket, TcpStream},
+    net::{TcpSocket, TcpStream, lookup_host},
     task::{AbortHandle, spawn_local},
     time::timeout,
 };
 use tokio_rustls::TlsConnector;
 
 use super::{
-    Here,
+    Here, proxy,
     relay::{Relay, Watch},
 };
-use crate::{config::Config, resolver::Resolver, sys::netns::Namespace};
+use crate::{
+    config::{Config, Proxy},
+    resolver::Resolver,
+    sys::{account::act_as, netns::Namespace},
+};
 
 /// For each of a name's addresses, and for the TLS handshake.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -43,7 +47,7 @@ const IDLE: Duration = Duration::from_secs(30);
 const IDLE_CONNECTIONS: usize = 128;
 
 pub struct Dialler {
-    resolver: Rc<Resolver>,
+    pub resolver: Rc<Resolver>,
     further_roots: Vec<PathBuf>,
     /// Offering HTTP/2, and not. Reading the roots takes a while, so it waits for the first need.
     tls: OnceCell<[TlsConnector; 2]>,
@@ -62,6 +66,7 @@ pub struct Route {
 /// A session's connections from one network namespace.
 pub struct Pool {
     namespace: Arc<Namespace>,
+    account: Option<Account>,
     idle: RefCell<HashMap<Route, Vec<(Connection, Instant)>>>,
     addresses: RefCell<HashMap<(Host, bool), Found>>,
 }
@@ -79,23 +84,31 @@ pub fn provider() -> Arc<CryptoProvider> {
     rustls::crypto::ring::default_provider().into()
 }
 
+/// The system's CAs, and those in these files.
+pub fn roots(further: &[PathBuf]) -> Vec<CertificateDer<'static>> {
+    let further = further.iter().flat_map(CertificateDer::pem_file_iter).flatten().flatten();
+    rustls_native_certs::load_native_certs().certs.into_iter().chain(further).collect()
+}
+
 impl Dialler {
     pub fn new(config: &Config, resolver: Rc<Resolver>) -> Self {
-        Self { resolver, further_roots: config.upstream_ca.0.clone(), tls: OnceCell::new() }
+        Self { resolver, further_roots: config.further_roots(), tls: OnceCell::new() }
+    }
+
+    pub fn proxy_for(&self, host: &Host) -> Option<&Proxy> {
+        let Host::Pattern(name) = host else { return None };
+        self.resolver.proxy_for(name.as_str())
+    }
+
+    /// The proxy, if the route's requests go to it as they are and not through a tunnel.
+    pub fn forwarder(&self, Route { origin, http2, .. }: &Route) -> Option<&Proxy> {
+        self.proxy_for(&origin.host).filter(|_| !origin.is_tls && !http2)
     }
 
     fn connector(&self, http2: bool) -> &TlsConnector {
         let build = || {
             let mut roots = RootCertStore::empty();
-            let further = self
-                .further_roots
-                .iter()
-                .flat_map(CertificateDer::pem_file_iter)
-                .flatten()
-                .flatten();
-            roots.add_parsable_certificates(
-                rustls_native_certs::load_native_certs().certs.into_iter().chain(further),
-            );
+            roots.add_parsable_certificates(self::roots(&self.further_roots));
             let versions = ClientConfig::builder_with_provider(provider())
                 .with_safe_default_protocol_versions();
             let config = versions
@@ -115,8 +128,13 @@ impl Dialler {
 }
 
 impl Pool {
-    pub fn new(namespace: Arc<Namespace>) -> Rc<Self> {
-        Rc::new(Self { namespace, idle: RefCell::default(), addresses: RefCell::default() })
+    pub fn new(namespace: Arc<Namespace>, account: Option<Account>) -> Rc<Self> {
+        Rc::new(Self {
+            namespace,
+            account,
+            idle: RefCell::default(),
+            addresses: RefCell::default(),
+        })
     }
 
     pub fn has(&self, route: &Route) -> bool {
@@ -140,8 +158,7 @@ impl Pool {
     }
 
     pub async fn connect(self: &Rc<Self>, dialler: &Dialler, route: &Route) -> Result<Connection> {
-        let Route { origin, public_only, http2 } = route;
-        let stream = self.dial(dialler, &origin.host, origin.port, *public_only).await?;
+        let (Route { origin, http2, .. }, stream) = (route, self.dial(dialler, route).await?);
         socket2::SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
         let connection = if origin.is_tls {
             let name = match &origin.host {
@@ -163,22 +180,35 @@ impl Pool {
         Ok(connection)
     }
 
-    /// From the session's own network namespace, so that an address means what it does there.
-    pub async fn dial(
-        &self,
-        dialler: &Dialler,
-        host: &Host,
-        port: u16,
-        public_only: bool,
-    ) -> Result<TcpStream> {
-        let mut failure = anyhow!("the name has no address that the pass may reach");
-        for address in self.addresses(dialler, host, public_only).await {
-            let socket = self.namespace.enter(if address.is_ipv4() {
-                TcpSocket::new_v4
-            } else {
-                TcpSocket::new_v6
-            })?;
-            match timeout(PATIENCE, socket.connect(SocketAddr::new(address, port))).await {
+    pub async fn dial(&self, dialler: &Dialler, route: &Route) -> Result<TcpStream> {
+        let Origin { host, port, .. } = &route.origin;
+        let Some(proxy) = dialler.proxy_for(host) else {
+            let addresses = self.addresses(dialler, host, route.public_only).await;
+            return self
+                .dial_any(addresses.into_iter().map(|address| (address, *port).into()))
+                .await;
+        };
+        let reach = async { self.dial_any(lookup_host(&proxy.address).await?).await };
+        let mut stream = reach
+            .await
+            .with_context(|| format!("cannot reach the company's proxy at {}", proxy.address))?;
+        if dialler.forwarder(route).is_none() {
+            timeout(3 * PATIENCE, proxy::tunnel(proxy, &mut stream, &format!("{host}:{port}")))
+                .await
+                .context("the company's proxy does not answer")??;
+        }
+        Ok(stream)
+    }
+
+    /// From the session's own network namespace, so that an address means what it does there, and as
+    /// its member, so that a firewall's rules for that account hold.
+    async fn dial_any(&self, addresses: impl Iterator<Item = SocketAddr>) -> Result<TcpStream> {
+        let (mut failure, account) =
+            (anyhow!("the name has no address that the pass may reach"), self.account.as_ref());
+        for address in addresses {
+            let make = if address.is_ipv4() { TcpSocket::new_v4 } else { TcpSocket::new_v6 };
+            let socket = self.namespace.enter(|| act_as(account, make)?)?;
+            match timeout(PATIENCE, socket.connect(address)).await {
                 Ok(Ok(stream)) => return Ok(stream.set_nodelay(true).map(|()| stream)?),
                 Ok(Err(error)) => failure = error.into(),
                 Err(_) => failure = anyhow!("the server does not answer"),

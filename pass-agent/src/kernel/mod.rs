@@ -2,6 +2,7 @@
 
 mod attach;
 mod btf;
+mod distribution;
 mod identity;
 mod load;
 mod marks;

@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use pass_common::record::Mode;
 use serde::Serialize;
 
-use super::btf;
+use super::{btf, distribution};
 use crate::{
     config::{Config, Paths},
     sys::{cgroup::Hierarchy, diag::Diag},
@@ -14,8 +14,11 @@ use crate::{
 
 const ACTIVE_LSMS: &str = "/sys/kernel/security/lsm";
 
-pub const LSM_ADVICE: &str = "BPF LSM is not working on this kernel. Add `bpf` to the `lsm=` list on the \
-    kernel's command line and reboot, or pass --network-only to enforce TCP and UDP alone";
+pub const LSM_ADVICE: &str = "BPF LSM is not working on this kernel. Pass --landlock, which needs no reboot, or \
+--network-only to enforce TCP and UDP alone. Full mode takes `bpf` in the `lsm=` list on the kernel's command line, \
+and `pass-agent doctor` prints the steps";
+pub const LANDLOCK_ADVICE: &str = "Landlock is not working on this kernel. Add `landlock` to the `lsm=` list on the \
+kernel's command line and reboot, or pass --network-only to enforce TCP and UDP alone";
 
 #[derive(Serialize)]
 pub struct Check {
@@ -23,53 +26,67 @@ pub struct Check {
     pub ok: bool,
     /// What was found, and for a failure the fix.
     pub detail: String,
-    #[serde(skip)]
-    only_for_full_mode: bool,
+    /// The commands that mend it on this distribution.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub steps: Vec<String>,
+}
+
+impl Check {
+    /// Whether full mode does without it.
+    pub fn is_optional(&self) -> bool {
+        matches!(self.check, "landlock" | "userns")
+    }
+
+    fn is_needed_for(&self, mode: Mode) -> bool {
+        match self.check {
+            "bpf_lsm" => mode == Mode::Full,
+            "landlock" => mode == Mode::Landlock,
+            _ => !self.is_optional(),
+        }
+    }
 }
 
 /// Looks, and changes nothing. The daemon's self-test has the last word.
 pub fn check(paths: &Paths) -> Vec<Check> {
+    let diag = Diag::open().map_err(|e| {
+        format!("{e}; boot a kernel with CONFIG_SOCK_DIAG and CONFIG_INET_DIAG_DESTROY")
+    });
     let checks = [
-        ("root", false, root().and_then(|found| capabilities().map(|()| found))),
-        ("kernel", false, version()),
-        ("btf", false, types()),
+        ("root", root().and_then(|found| capabilities().map(|()| found))),
+        ("kernel", version()),
+        ("btf", types()),
         (
             "cgroup2",
-            false,
             Hierarchy::find()
                 .map(|found| found.mount.display().to_string())
                 .map_err(|e| e.to_string()),
         ),
-        (
-            "sock_diag",
-            false,
-            Diag::open().map(|_| "available".into()).map_err(|e| {
-                format!("{e}; boot a kernel with CONFIG_SOCK_DIAG and CONFIG_INET_DIAG_DESTROY")
-            }),
-        ),
-        ("bpf_lsm", true, lsm()),
+        ("sock_diag", diag.map(|_| "available".into())),
+        ("bpf_lsm", lsm()),
+        ("landlock", landlock()),
+        ("userns", user_namespaces()),
         (
             "config",
-            false,
             Config::load(&paths.config)
                 .map(|_| paths.config.display().to_string())
                 .map_err(|e| format!("{e:#}")),
         ),
     ];
-    let check = |(check, only_for_full_mode, result): (_, _, Result<String, String>)| Check {
+    let check = |(check, result): (_, Result<String, String>)| Check {
         check,
         ok: result.is_ok(),
+        steps: if check == "bpf_lsm" && result.is_err() {
+            distribution::steps_to_full_mode(&read(ACTIVE_LSMS))
+        } else {
+            Vec::new()
+        },
         detail: result.unwrap_or_else(|fix| fix),
-        only_for_full_mode,
     };
     checks.map(check).into()
 }
 
 pub fn require(paths: &Paths, mode: Mode) -> Result<()> {
-    match check(paths)
-        .into_iter()
-        .find(|check| !check.ok && (mode == Mode::Full || !check.only_for_full_mode))
-    {
+    match check(paths).into_iter().find(|check| !check.ok && check.is_needed_for(mode)) {
         Some(failed) => bail!("cannot enforce: {}", failed.detail),
         None => Ok(()),
     }
@@ -124,4 +141,41 @@ fn lsm() -> Result<String, String> {
             "unknown, because {ACTIVE_LSMS} is not mounted; the daemon tests it as it starts"
         )),
     }
+}
+
+fn landlock() -> Result<String, String> {
+    const ASK_VERSION: u32 = 1;
+    // SAFETY: with this flag the call reads nothing.
+    let version = unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0, 0, ASK_VERSION) };
+    if version >= 2 {
+        Ok(format!("version {version}, for --landlock"))
+    } else {
+        Err(LANDLOCK_ADVICE.into())
+    }
+}
+
+/// Without sudo, `--landlock` makes one.
+fn user_namespaces() -> Result<String, String> {
+    let has_profile = read("/sys/kernel/security/apparmor/profiles")
+        .lines()
+        .any(|line| line.starts_with("pass-agent "));
+    let is_set =
+        |name: &str, value| read(&format!("/proc/sys/{}", name.replace('.', "/"))) == value;
+    let off = ["user.max_user_namespaces", "kernel.unprivileged_userns_clone"]
+        .into_iter()
+        .find(|name| is_set(name, "0"));
+    let why = "--landlock takes sudo here, because";
+    match off {
+        Some(name) => Err(format!("{why} {name} is 0; raise it with sysctl")),
+        None if is_set("kernel.apparmor_restrict_unprivileged_userns", "1") && !has_profile => {
+            Err(format!(
+                "{why} AppArmor restricts user namespaces; copy the package's examples/apparmor to /etc/apparmor.d/pass-agent, and load it with `apparmor_parser -r`"
+            ))
+        }
+        None => Ok("available, for --landlock without sudo".into()),
+    }
+}
+
+pub(super) fn read(path: &str) -> String {
+    fs::read_to_string(path).unwrap_or_default().trim().into()
 }

@@ -44,15 +44,17 @@ fn find_hidden_levels(
     let lost = &kernel.session(PROBE).lost;
     let denies = |attempt: fn() -> bool| -> Result<bool> {
         lost.set(0);
-        let child = process::fork_into(&probe.path, || i32::from(attempt()))
-            .context("cannot start the self-test")?;
+        let child = process::fork(Some(&probe.path), nix::sched::CloneFlags::empty(), || {
+            i32::from(attempt())
+        })
+        .context("cannot start the self-test")?;
         Ok(waitpid(child, None)? == WaitStatus::Exited(child, 0) && lost.get() > 0)
     };
     for level in probe.level..32 {
         kernel.control().levels.set(levels << 8 | u64::from(level));
         if denies(connects)? {
             ensure!(
-                kernel.mode == Mode::NetworkOnly || denies(opens_netlink)?,
+                kernel.mode != Mode::Full || denies(opens_netlink)?,
                 "the self-test failed. {}",
                 requirements::LSM_ADVICE
             );

@@ -22,7 +22,7 @@ use pass_common::chain::Head;
 pub use self::{
     reader::{Reader, for_each_line, read_lines},
     retention::{Bounds, overdue, remove},
-    search::{Filter, Found, Search, find_session, session_reader},
+    search::{Filter, Found, Page, Query, Search, find_session, members_page, session_reader},
     shipping::{Shipment, shipped},
     terms::{ShownLane, header},
     writer::Log,
@@ -70,14 +70,22 @@ fn segments(directory: &Path) -> io::Result<Vec<u64>> {
     Ok(starts)
 }
 
-/// Also one that is being compressed just now.
-fn open_segment(directory: &Path, start: u64) -> io::Result<Box<dyn io::Read + Send>> {
+/// A segment's file, and whether it is the compressed one. It may be becoming that just now.
+fn segment_file(directory: &Path, start: u64) -> io::Result<(fs::File, bool)> {
     match fs::File::open(segment_path(directory, start, OPEN)) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Box::new(
-            flate2::read::GzDecoder::new(fs::File::open(segment_path(directory, start, CLOSED))?),
-        )),
-        file => Ok(Box::new(file?)),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            Ok((fs::File::open(segment_path(directory, start, CLOSED))?, true))
+        }
+        file => Ok((file?, false)),
     }
+}
+
+fn open_segment(directory: &Path, start: u64) -> io::Result<Box<dyn io::Read + Send>> {
+    segment_file(directory, start).map(|(file, is_compressed)| inflated(file, is_compressed))
+}
+
+fn inflated(file: impl io::Read + Send + 'static, is_compressed: bool) -> Box<dyn io::Read + Send> {
+    if is_compressed { Box::new(flate2::read::GzDecoder::new(file)) } else { Box::new(file) }
 }
 
 /// On disk, or zero if it is gone.

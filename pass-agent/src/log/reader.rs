@@ -1,28 +1,30 @@
 //! Reading the log's lines, also while the daemon writes and compresses it.
 
 use std::{
-    collections::VecDeque,
+    collections::{HashMap, VecDeque},
     fs::File,
     io::{self, BufRead, BufReader, Read, Seek as _},
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context as _, Result, ensure};
-use flate2::read::GzDecoder;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::{CLOSED, OPEN, index::Index, segment_path, segments};
+use super::{OPEN, index::Index, inflated, segment_file, segment_path, segments};
 
 /// Far above the largest snapshot that the limits allow.
 const MAX_LINE: u64 = 1 << 30;
 const BUFFER: usize = 256 << 10;
 /// Less than this is read before anyone could see a progress bar.
 const LONG_READ: u64 = 16 << 20;
+/// The oldest segments are opened at once, so that pruning takes none from under a reader.
+const HELD: usize = 128;
 
 /// The lines of a log, in order.
 pub struct Reader {
     directory: PathBuf,
     ahead: VecDeque<u64>,
+    held: HashMap<u64, (File, bool)>,
     /// The last segment that has been listed.
     newest: u64,
     current: Option<Segment>,
@@ -62,6 +64,7 @@ impl Reader {
         let mut reader = Self {
             directory: directory.into(),
             ahead: VecDeque::new(),
+            held: HashMap::new(),
             newest: 0,
             current: None,
             is_wanted: None,
@@ -75,6 +78,14 @@ impl Reader {
             "{} holds no log segment; name the directory that does",
             directory.display()
         );
+        for start in reader.ahead.iter().take(HELD) {
+            match segment_file(directory, *start) {
+                Ok(file) => drop(reader.held.insert(*start, file)),
+                // The record of its pruning may be in a segment that is newer than the listing.
+                Err(_) if !segments(directory)?.contains(start) => return Self::open(directory),
+                Err(_) => {}
+            }
+        }
         Ok(reader)
     }
 
@@ -91,7 +102,7 @@ impl Reader {
 
     /// Starts at the segment that is being written, whose snapshot stands for all before it.
     pub fn last_segment(mut self) -> Self {
-        self.ahead.drain(..self.ahead.len() - 1);
+        self.ahead.drain(..self.ahead.len() - 1).for_each(|start| drop(self.held.remove(&start)));
         self
     }
 
@@ -139,7 +150,9 @@ impl Reader {
                 "the segment before {} is cut off in the middle of a record",
                 segment_path(&self.directory, start, OPEN).display()
             );
-            let segment = Segment::open(&self.directory, start, &self.progress);
+            let file =
+                self.held.remove(&start).map_or_else(|| segment_file(&self.directory, start), Ok);
+            let segment = file.and_then(|file| Segment::new(start, file, &self.progress));
             self.current = Some(segment.with_context(|| {
                 format!("cannot open segment {start:020}; if it was just pruned, try again")
             })?);
@@ -166,6 +179,7 @@ impl Reader {
             if !self.is_wanted.as_deref().is_some_and(fails) {
                 return Some(start);
             }
+            self.held.remove(&start);
             self.progress.inc(self.size_of(start));
         }
         None
@@ -177,16 +191,13 @@ impl Reader {
 }
 
 impl Segment {
-    fn open(directory: &Path, start: u64, progress: &ProgressBar) -> io::Result<Self> {
-        let (source, plain): (Box<dyn Read + Send>, _) =
-            match File::open(segment_path(directory, start, OPEN)) {
-                Ok(file) => (Box::new(progress.wrap_read(file.try_clone()?)), Some(file)),
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                    let file = File::open(segment_path(directory, start, CLOSED))?;
-                    (Box::new(GzDecoder::new(progress.wrap_read(file))), None)
-                }
-                Err(error) => return Err(error),
-            };
+    fn new(
+        start: u64,
+        (file, is_compressed): (File, bool),
+        progress: &ProgressBar,
+    ) -> io::Result<Self> {
+        let plain = (!is_compressed).then(|| file.try_clone()).transpose()?;
+        let source = inflated(progress.wrap_read(file), is_compressed);
         Ok(Self { start, lines: BufReader::with_capacity(BUFFER, source), plain, whole_len: 0 })
     }
 

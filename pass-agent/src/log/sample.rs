@@ -70,7 +70,7 @@ impl Sample {
             opening.binding.holder.agent_id = Some(format!("{name}-agent"));
             opening.binding.holder.workspace_id = Some(WORKSPACE.into());
             let (handle, change) = (self.next_handle(), Change::Opened(Box::new(opening)));
-            let session = state::session_id("node", 0, handle);
+            let session = state::session_id("node", None, 0, handle);
             self.record(Record::Session(Box::new(SessionChange { session, handle, change })));
         }
         self.state.session(name).map(|(handle, session)| (handle, session.id.clone())).unwrap()
@@ -99,6 +99,7 @@ impl Sample {
             bytes: None,
             shared: None,
             rule: None,
+            ceiling_rule: None,
             review: None,
             renew_until_boot_ns: None,
             base: false,

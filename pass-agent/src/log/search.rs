@@ -11,6 +11,8 @@ use pass_common::{
     record::{Receipt, Text},
 };
 
+use serde::{Deserialize, Serialize};
+
 use super::{
     index::{Index, Key},
     reader::Reader,
@@ -18,7 +20,8 @@ use super::{
 };
 
 /// What a receipt must have. What is left empty allows any.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Filter {
     /// A name or an id.
     pub session: Option<String>,
@@ -43,6 +46,32 @@ pub struct Found<'a> {
     pub time: &'a str,
     pub session_name: Option<&'a str>,
     pub receipt: Receipt,
+}
+
+/// Asks for a member's receipts after the one with that sequence.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Query {
+    pub filter: Filter,
+    pub after: u64,
+}
+
+/// Receipts as the log has them, each with the name of its session. An empty one is the last.
+pub type Page = Vec<(Option<String>, String)>;
+
+pub fn members_page(directory: &Path, uid: u32, Query { filter, after }: Query) -> Result<Page> {
+    const LINES: usize = 20_000;
+    let (mut reader, mut search, mut page) =
+        (filter.reader(directory)?, Search::new(filter), Vec::new());
+    let is_own = |id: &str| pass_common::state::is_members(id, uid);
+    while let Some(line) = reader.next_line()?.filter(|_| page.len() < LINES) {
+        if header(line)?.kind == "receipt" && !session_of(line).is_some_and(is_own) {
+            continue;
+        }
+        let found = search.pick(line)?.filter(|found| found.receipt.receipt_sequence > after);
+        page.extend(found.map(|found| (found.session_name.map(Into::into), line.into())));
+    }
+    Ok(page)
 }
 
 /// The id of the newest session of that name, or of the one with that id.

@@ -12,7 +12,18 @@ use pass_common::{
 use serde::{Deserialize, Serialize};
 
 /// The lane that a receipt is shown in. What was only observed belongs in none of the three.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, clap::ValueEnum)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    serde::Deserialize,
+    clap::ValueEnum,
+)]
 #[serde(rename_all = "lowercase")]
 pub enum ShownLane {
     /// Committed under a pass

@@ -126,13 +126,17 @@ fn create(
     spec.check_isolation()?;
 
     let trust = Trust { directory: paths.trust(id), bundles: environment::usual_bundles() };
-    let inspects_tls =
-        config.inspected_under(&policy, &mandate.secrets, []).iter().any(|origin| origin.is_tls);
-    let variables =
-        environment::variables(&mandate.secrets, inspects_tls.then_some(Path::new(TRUST)));
+    let has_ca = config.company_ca().is_some()
+        || config.inspected_under(&policy, &mandate.secrets, []).iter().any(|origin| origin.is_tls);
+    let variables = environment::variables(
+        config,
+        Some(&mandate),
+        &mandate.secrets,
+        has_ca.then_some(Path::new(TRUST)),
+    );
     // A restarted container's last session must be gone before this one has any files.
     close(paths, id);
-    if inspects_tls {
+    if has_ca {
         sys::make_readable_directory(&trust.directory)?;
         spec.mount_read_only(&trust.directory, TRUST);
     }
@@ -173,7 +177,7 @@ fn create(
                 any_user: true,
                 ..Protected::default()
             },
-            container: Some(Container { id: id.into(), pid }),
+            container: Some(Container { id: id.into(), pid, workload: None }),
             trust: Some(trust.clone()),
             ..OpenSession::default()
         };

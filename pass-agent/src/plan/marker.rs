@@ -11,15 +11,14 @@ use std::{
 use anyhow::Result;
 use pass_common::abi::{MAX_REACH, Mark};
 
-use super::Located;
+use super::{Guard, Located, MAX_ENTRIES};
 use crate::{
     kernel::{Kernel, Marks},
     sys::mounts::{self, Mount},
 };
 
-/// Symlinks that are followed from one protected path, and entries looked at in one directory.
+/// Symlinks that are followed from one protected path.
 const MAX_HOPS: usize = 8;
-const MAX_ENTRIES: usize = 256;
 
 pub struct Marker<'a> {
     pub kernel: &'a Kernel,
@@ -68,25 +67,23 @@ impl<'a> Marker<'a> {
         Ok(key)
     }
 
-    /// Protects an absolute path, whether or not it exists.
-    pub fn protect(&mut self, path: &Path, flags: u64) {
-        self.follow(path, flags, 0);
+    /// Lets the session make files of its own in /dev/shm.
+    pub fn allow_shared_memory(&mut self) {
+        let directory = Path::new("/dev/shm")
+            .canonicalize()
+            .ok()
+            .and_then(|path| self.kernel.identify(&path).ok());
+        directory.into_iter().for_each(|directory| self.flag(directory.key, Mark::SHARED_MEMORY));
     }
 
-    /// Protects `relative` under the directory `base`, which has no symlink in it.
-    pub fn protect_below(&mut self, base: &Path, relative: &str, flags: u64) {
-        self.protect_names(base, Path::new(relative), flags, 0);
-    }
-
-    /// Keeps a directory and all above it from being moved or replaced, and returns its key.
-    pub fn pin(&mut self, directory: &Path) -> Option<u64> {
+    fn pinned_key(&mut self, directory: &Path) -> Option<u64> {
         if let Some(key) = self.pinned.get(directory) {
             return *key;
         }
         let key = self.kernel.identify(directory).ok().map(|directory| directory.key);
         key.inspect(|key| self.flag(*key, Mark::PINNED));
         self.pinned.insert(directory.into(), key);
-        directory.parent().map(|parent| self.pin(parent));
+        directory.parent().map(|parent| self.pinned_key(parent));
         key
     }
 
@@ -113,7 +110,7 @@ impl<'a> Marker<'a> {
     }
 
     fn protect_names(&mut self, base: &Path, relative: &Path, flags: u64, hops: usize) {
-        let Some(mut key) = self.pin(base).filter(|_| hops <= MAX_HOPS) else { return };
+        let Some(mut key) = self.pinned_key(base).filter(|_| hops <= MAX_HOPS) else { return };
         let guards_reads = if flags & Mark::NO_READ != 0 { Mark::GUARDS_READS } else { 0 };
         // Past the kernel's reach, all of the last name within it is protected.
         for name in relative.iter().take(MAX_REACH) {
@@ -171,5 +168,21 @@ impl<'a> Marker<'a> {
             .filter(|mount| wanted(mount))
             .filter_map(|mount| Some(self.kernel.identify(&mount.point).ok()?.key))
             .collect()
+    }
+}
+
+impl Guard for Marker<'_> {
+    const KNOWS_NAMES: bool = true;
+
+    fn protect(&mut self, path: &Path, flags: u64) {
+        self.follow(path, flags, 0);
+    }
+
+    fn protect_below(&mut self, base: &Path, relative: &str, flags: u64) {
+        self.protect_names(base, Path::new(relative), flags, 0);
+    }
+
+    fn pin(&mut self, directory: &Path) {
+        self.pinned_key(directory);
     }
 }

@@ -3,6 +3,7 @@
 //! This reads the file system, which can be slow, so it runs off the engine's thread.
 
 mod marker;
+mod member;
 mod program;
 mod project;
 mod protected;
@@ -23,20 +24,21 @@ use pass_common::{
     canonical::Digest,
     host::Host,
     path::{PathScope, Program},
-    record::{Container, Mode},
+    record::{Account, Container, Mode},
 };
 use tokio::sync::watch;
 
 use self::marker::Marker;
 pub use self::{
-    project::may_name_settings,
-    protected::is_listed_as_protected,
-    session::{Footing, MandatePlan, PlannedGrant, Source, Trees},
+    member::PRIVATE_STEM,
+    project::{may_name_settings, protect_projects},
+    protected::{Guard, MAX_ENTRIES, is_listed_as_protected, protect_daemon, protect_defaults},
+    session::{Footing, MandatePlan, PlannedGrant, Source, Trees, protected_scopes},
 };
 use crate::{
     config::{Config, Paths},
     kernel::{Kernel, Marks},
-    sys::mounts,
+    sys::{account, mounts},
 };
 
 #[derive(Clone)]
@@ -59,6 +61,7 @@ pub struct Subject {
     pub session: Handle,
     pub mode: Mode,
     pub container: Option<Container>,
+    pub account: Option<Account>,
     pub action: Action,
     pub is_base: bool,
 }
@@ -84,24 +87,27 @@ impl Planner {
 
     /// Fails if this node cannot enforce the action.
     pub fn plan(&self, subject: &Subject) -> Result<Plan> {
-        within(subject.container.as_ref().filter(|_| Self::reads_files(&subject.action)), || {
-            self.plan_here(subject)
-        })
+        let reads_files = Self::reads_files(&subject.action);
+        let (container, account) = (
+            subject.container.as_ref().filter(|_| reads_files),
+            subject.account.as_ref().filter(|_| reads_files),
+        );
+        within(container, account, || self.plan_here(subject))
     }
 
     /// Takes a look at the action's path, and changes nothing.
     pub fn inspect(&self, footing: &Footing, action: &Action) -> Result<Insight> {
-        within(footing.container.as_ref(), || self.inspect_here(footing.session, action))
+        footing.within(|| self.inspect_here(footing.session, footing.mode, action))
     }
 
     fn plan_here(&self, Subject { session, mode, action, is_base, .. }: &Subject) -> Result<Plan> {
         let flag = action.flag().0;
         ensure!(
-            *mode == Mode::Full || action.is_metered(),
+            *mode != Mode::NetworkOnly || action.is_metered(),
             "--network-only governs TCP and UDP alone; leave out --{flag}"
         );
         let (mut marker, insight) =
-            (Marker::new(&self.kernel), self.inspect_here(*session, action)?);
+            (Marker::new(&self.kernel), self.inspect_here(*session, *mode, action)?);
         if insight.has_symlink
             && !is_base
             && let Action::Read(path) | Action::Write(path) = action
@@ -115,6 +121,7 @@ impl Planner {
         }
         let object = |kind, key| Scope::object(Handle::NONE, kind, key, 0);
         let scope = match action {
+            _ if mode.fixes(action) => fixed_scope(*session, action)?,
             Action::Net(destination) if action.inspected().is_none() => {
                 let is_udp = destination.transport == Transport::Udp;
                 self.network_scope(
@@ -145,7 +152,7 @@ impl Planner {
                     .trees()
                     .iter()
                     .filter(|_| !is_base)
-                    .for_each(|tree| project::protect_all(&mut marker, tree));
+                    .for_each(|tree| project::protect_projects(&mut marker, tree));
                 object(
                     ScopeKind::Write,
                     marker.grant(&place, if *is_base { Mark::PRIVATE } else { 0 })?,
@@ -161,7 +168,7 @@ impl Planner {
         Ok(Plan { scope, marks: marker.finish(), insight })
     }
 
-    fn inspect_here(&self, session: Handle, action: &Action) -> Result<Insight> {
+    fn inspect_here(&self, session: Handle, mode: Mode, action: &Action) -> Result<Insight> {
         let (spelled, prefix) = match (action, action.path()) {
             (_, Some(scope)) => scope
                 .prefix()
@@ -171,7 +178,10 @@ impl Planner {
             }
             _ => return Ok(Insight::default()),
         };
-        let real = self.real_path(spelled)?;
+        let (real, has_symlink) = (self.real_path(spelled)?, has_movable_link(Path::new(spelled)));
+        if mode != Mode::Full {
+            return Ok(Insight { has_symlink, is_protected: false });
+        }
         let file = self.kernel.identify_for(session, &real)?;
         // A prefix names the entry that is spelled just like it, and the kernel knows some by name.
         let names_protected = |start: &str| {
@@ -186,7 +196,7 @@ impl Planner {
                     .is_ok_and(|named| named.is_protected)
         };
         Ok(Insight {
-            has_symlink: has_movable_link(Path::new(spelled)),
+            has_symlink,
             is_protected: file.is_protected || prefix.is_some_and(names_protected),
         })
     }
@@ -246,16 +256,41 @@ impl Planner {
     }
 }
 
-/// A container's paths are its own.
+/// A container's paths are its own, and a member's are looked at with that member's rights.
 fn within<T: Send>(
     container: Option<&Container>,
+    account: Option<&Account>,
     work: impl FnOnce() -> Result<T> + Send,
 ) -> Result<T> {
     match container {
         Some(container) => {
             mounts::visit(container.pid, work).context("cannot look at the container's files")?
         }
-        None => work(),
+        None => account::act_as(account, work)
+            .context("cannot act as the member; the daemon needs CAP_SETUID and CAP_SETGID")?,
+    }
+}
+
+/// For a pass that `run` turns into Landlock rules and mounts. Fails if those cannot hold it.
+fn fixed_scope(session: Handle, action: &Action) -> Result<Scope> {
+    ensure!(
+        session == Handle::NONE,
+        "under --landlock a session has only the files, programs and Unix sockets that it started with; start it again with {action}"
+    );
+    ensure!(
+        action.path().is_none_or(|path| path.prefix().is_none()),
+        "--landlock cannot enforce the prefix in {action}; name a file or a directory that exists"
+    );
+    match action {
+        Action::Exec(Program { sha256: Some(_), .. } | Program { args: Some(_), .. }) => {
+            bail!(
+                "--landlock cannot bind a program's content or arguments, as {action} does; name only its path"
+            )
+        }
+        Action::Write(path) if path.as_str() == "/" => {
+            bail!("--landlock cannot grant all of /; name the directories below it")
+        }
+        _ => Ok(daemon_scope(action)),
     }
 }
 

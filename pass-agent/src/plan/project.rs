@@ -14,7 +14,7 @@ use std::{
 
 use pass_common::abi::Mark;
 
-use super::marker::Marker;
+use super::Guard;
 
 const SETTINGS: &str = ".vscode/tasks.json .vscode/settings.json .vscode/launch.json .vscode/mcp.json .idea .zed \
     .devcontainer .nvim.lua .exrc .dir-locals.el .mcp.json .claude/settings.json .claude/settings.local.json \
@@ -25,8 +25,8 @@ const SETTINGS: &str = ".vscode/tasks.json .vscode/settings.json .vscode/launch.
 const MAX_DIRECTORIES: usize = 1000;
 const MAX_PROJECTS: usize = 100;
 
-pub fn protect_all(marker: &mut Marker, root: &Path) {
-    root.ancestors().skip(1).for_each(|outer| protect_checkout(marker, outer));
+pub fn protect_projects<G: Guard>(guard: &mut G, root: &Path) {
+    root.ancestors().skip(1).for_each(|outer| protect_checkout(guard, outer));
     let is_sign = |name: &OsStr| {
         name == ".git" || SETTINGS.split_whitespace().any(|path| Path::new(path).starts_with(name))
     };
@@ -37,6 +37,9 @@ pub fn protect_all(marker: &mut Marker, root: &Path) {
         for entry in fs::read_dir(&directory).into_iter().flatten().flatten() {
             let name = entry.file_name();
             is_project |= name.as_encoded_bytes().starts_with(b".") && is_sign(&name);
+            if !G::KNOWS_NAMES && name == ".envrc" {
+                guard.protect(&entry.path(), Mark::NO_WRITE);
+            }
             let holds_no_project =
                 matches!(name.to_str(), Some(".git" | "node_modules" | "target" | "proc" | "sys"));
             if queue.len() < MAX_DIRECTORIES
@@ -47,16 +50,16 @@ pub fn protect_all(marker: &mut Marker, root: &Path) {
             }
         }
         if is_project {
-            protect_settings(marker, &directory);
-            protect_checkout(marker, &directory);
+            protect_settings(guard, &directory);
+            protect_checkout(guard, &directory);
             projects += 1;
         }
     }
 }
 
-pub fn protect_settings(marker: &mut Marker, directory: &Path) {
+pub fn protect_settings(guard: &mut impl Guard, directory: &Path) {
     for relative in SETTINGS.split_whitespace().chain([".envrc"]) {
-        marker.protect_below(directory, relative, Mark::NO_WRITE);
+        guard.protect_below(directory, relative, Mark::NO_WRITE);
     }
 }
 
@@ -72,34 +75,55 @@ pub fn may_name_settings(start: &str) -> bool {
 }
 
 /// Follows a checkout's pointers, to wherever its hooks and configuration really are.
-fn protect_checkout(marker: &mut Marker, checkout: &Path) {
+fn protect_checkout<G: Guard>(guard: &mut G, checkout: &Path) {
     let link = checkout.join(".git");
     if !link.exists() {
         return;
     }
-    marker.pin(checkout);
-    let own =
-        read(&link).strip_prefix("gitdir:").map_or(link, |target| checkout.join(target.trim()));
-    let common = own.join(read(&own.join("commondir")).trim());
+    guard.pin(checkout);
+    let [own, common] = git_directories(checkout);
     for path in [
         own.join("commondir"),
         own.join("config.worktree"),
         common.join("hooks"),
         common.join("config"),
     ] {
-        marker.protect(&path, Mark::NO_WRITE);
+        guard.protect(&path, Mark::NO_WRITE);
+    }
+    if !G::KNOWS_NAMES {
+        if link.is_file() {
+            guard.protect(&link, Mark::NO_WRITE);
+        }
+        let others = ["modules", "worktrees"]
+            .into_iter()
+            .flat_map(|kind| fs::read_dir(common.join(kind)))
+            .flatten()
+            .flatten();
+        for other in others.take(MAX_PROJECTS) {
+            ["hooks", "config", "config.worktree", "commondir"]
+                .into_iter()
+                .for_each(|name| guard.protect(&other.path().join(name), Mark::NO_WRITE));
+        }
     }
     for (key, value) in read(&common.join("config")).lines().filter_map(|line| line.split_once('='))
     {
         let value = value.trim().trim_matches('"');
         match &*key.trim().to_ascii_lowercase() {
             "hookspath" if !matches!(value, "" | "." | "/dev/null") => {
-                marker.protect(&checkout.join(value), Mark::NO_WRITE)
+                guard.protect(&checkout.join(value), Mark::NO_WRITE)
             }
-            "path" if !value.is_empty() => marker.protect(&common.join(value), Mark::NO_WRITE),
+            "path" if !value.is_empty() => guard.protect(&common.join(value), Mark::NO_WRITE),
             _ => {}
         }
     }
+}
+
+/// A checkout's own git directory, and the one that it shares with its other worktrees.
+fn git_directories(checkout: &Path) -> [std::path::PathBuf; 2] {
+    let link = checkout.join(".git");
+    let own =
+        read(&link).strip_prefix("gitdir:").map_or(link, |target| checkout.join(target.trim()));
+    [own.clone(), own.join(read(&own.join("commondir")).trim())]
 }
 
 /// An earlier session may have left anything here, such as a pipe.

@@ -8,8 +8,24 @@ use std::{
 
 use pass_common::{abi::Mark, record::Protected};
 
-use super::{marker::Marker, project};
+use super::project;
 use crate::config::Paths;
+
+/// Entries that are looked at in one protected directory.
+pub const MAX_ENTRIES: usize = 256;
+
+/// What protects paths: marks for the kernel programs, or mounts under `--landlock`.
+pub trait Guard {
+    /// Whether it knows `.envrc` and the inside of `.git` at any depth by itself.
+    const KNOWS_NAMES: bool;
+
+    /// Protects an absolute path, whether or not it exists.
+    fn protect(&mut self, path: &Path, flags: u64);
+    /// Protects `relative` under the directory `base`, which has no symlink in it.
+    fn protect_below(&mut self, base: &Path, relative: &str, flags: u64);
+    /// Keeps a directory and all above it from being moved or replaced.
+    fn pin(&mut self, directory: &Path);
+}
 
 /// Credential stores and browser profiles.
 const SECRET_IN_HOME: &str = ".ssh .gnupg .aws .azure .kube .oci .docker/config.json .netrc .npmrc .pypirc .pgpass .my.cnf \
@@ -39,27 +55,20 @@ pub fn of_daemon(paths: &Paths) -> [PathBuf; 4] {
     [paths.state.clone(), paths.run.clone(), paths.pins(), paths.config.with_file_name("")]
 }
 
-pub fn protect_daemon(marker: &mut Marker, paths: &Paths) {
+pub fn protect_daemon(guard: &mut impl Guard, paths: &Paths) {
     for own in of_daemon(paths) {
-        marker.protect(&own, Mark::NO_READ | Mark::FOR_GOOD);
+        guard.protect(&own, Mark::NO_READ | Mark::FOR_GOOD);
     }
     if let Ok(binary) = std::env::current_exe() {
-        marker.protect(&binary, Mark::NO_WRITE);
+        guard.protect(&binary, Mark::NO_WRITE);
     }
 }
 
-pub fn protect_defaults(marker: &mut Marker, request: &Protected) {
-    protect_each(marker, Path::new("/etc"), SECRET_ON_NODE, RUN_ON_NODE);
+pub fn protect_defaults(guard: &mut impl Guard, request: &Protected) {
+    protect_each(guard, Path::new("/etc"), SECRET_ON_NODE, RUN_ON_NODE);
     for home in homes(request) {
-        protect_each(marker, &home, SECRET_IN_HOME, RUN_FROM_HOME);
-        project::protect_settings(marker, &home);
-    }
-    if let Ok(directory) = Path::new("/dev/shm")
-        .canonicalize()
-        .map_err(Into::into)
-        .and_then(|path| marker.kernel.identify(&path))
-    {
-        marker.flag(directory.key, Mark::SHARED_MEMORY);
+        protect_each(guard, &home, SECRET_IN_HOME, RUN_FROM_HOME);
+        project::protect_settings(guard, &home);
     }
 }
 
@@ -75,9 +84,9 @@ pub fn is_listed_as_protected<'a>(path: &Path, mut homes: impl Iterator<Item = &
         || has_dot_name && path.ancestors().any(project::is_setting)
 }
 
-fn protect_each(marker: &mut Marker, base: &Path, secret: &str, run_later: &str) {
+fn protect_each(guard: &mut impl Guard, base: &Path, secret: &str, run_later: &str) {
     for (list, flags) in [(secret, Mark::NO_READ), (run_later, Mark::NO_WRITE)] {
-        list.split_whitespace().for_each(|relative| marker.protect_below(base, relative, flags));
+        list.split_whitespace().for_each(|relative| guard.protect_below(base, relative, flags));
     }
 }
 

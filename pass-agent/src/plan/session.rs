@@ -14,11 +14,11 @@ use pass_common::{
     mandate::{Effect, Mandate, Policy, Rule},
     path::Program,
     reason::Reason,
-    record::{Container, Mode, Protected},
+    record::{Container, Member, Mode, Protected},
     spelling::{List, Period, Size},
 };
 
-use super::{Plan, Planner, Subject, marker::Marker, protected, within};
+use super::{Guard as _, Plan, Planner, Subject, marker::Marker, member, protected, within};
 use crate::{
     kernel::Marks,
     protocol::{GrantRequest, OpenSession},
@@ -30,8 +30,16 @@ pub struct Footing {
     pub session: Handle,
     pub mode: Mode,
     pub container: Option<Container>,
+    pub member: Option<Member>,
     pub protected: Protected,
     pub secrets: Vec<Secret>,
+}
+
+impl Footing {
+    /// Runs `work` where paths mean what they do to the session.
+    pub(super) fn within<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        within(self.container.as_ref(), self.member.as_ref().map(|member| &member.account), work)
+    }
 }
 
 /// A session's granted paths, and what says which are protected.
@@ -64,7 +72,19 @@ pub enum Source {
 }
 
 impl Planner {
-    pub fn compile(&self, mandate: Mandate) -> Result<Arc<Policy>> {
+    /// `names_programs` is whether a flag beside the mandate does.
+    pub fn compile(
+        &self,
+        footing: &Footing,
+        mandate: Mandate,
+        names_programs: bool,
+    ) -> Result<Arc<Policy>> {
+        let mandate = match &footing.member {
+            Some(Member { account, ceiling, .. }) => ceiling
+                .impose(mandate, &account.name, names_programs)
+                .map_err(|why| anyhow!(why))?,
+            None => mandate,
+        };
         self.config
             .borrow()
             .compile(mandate)
@@ -73,12 +93,27 @@ impl Planner {
     }
 
     /// Without a mandate, the flags are what is allowed and the rest goes to review.
-    pub fn plan_session(&self, request: &OpenSession) -> Result<MandatePlan> {
+    pub fn plan_session(&self, request: &OpenSession, runner: u32) -> Result<MandatePlan> {
         let OpenSession { mode, grants, mandate, protected, .. } = request;
+        let daemons = crate::text::word(&self.kernel.mode);
         ensure!(
-            *mode == Mode::NetworkOnly || self.kernel.mode == Mode::Full,
-            "the daemon runs with --network-only; pass that flag here too, or restart the daemon without it"
+            *mode != Mode::Full || self.kernel.mode == Mode::Full,
+            "the daemon runs with --{daemons}; pass that flag here too, or restart the daemon without it"
         );
+        if *mode == Mode::Landlock {
+            ensure!(
+                request.cgroup.is_none(),
+                "--landlock holds only a command that `run` starts; a cgroup or a container takes BPF LSM, or --network-only"
+            );
+            ensure!(
+                !protected.any_user,
+                "--landlock cannot hold root, who could undo it; run this through sudo, or add --user nobody"
+            );
+            ensure!(
+                !request.observing,
+                "--landlock cannot observe files; to observe the network, use --network-only --observe"
+            );
+        }
         ensure!(
             !grants.iter().any(|request| matches!(request.grant, Action::Tool(_))),
             "a tool's action needs a pass in hand; use `issue --action`, or name it in a mandate"
@@ -98,20 +133,25 @@ impl Planner {
             session: Handle::NONE,
             mode: *mode,
             container: request.container.clone(),
+            member: request.member.clone(),
             protected: protected.clone(),
             secrets: request.all_secrets(),
         };
-        let mut plan =
-            self.plan_mandate(&footing, self.compile(mandate.clone().unwrap_or_else(from_flags))?)?;
+        let names_programs = grants.iter().any(|request| matches!(request.grant, Action::Exec(_)));
+        let policy =
+            self.compile(&footing, mandate.clone().unwrap_or_else(from_flags), names_programs)?;
+        let mut plan = self.plan_mandate(&footing, policy)?;
 
         let flags = grants.iter().map(|request| request.grant.clone());
         plan.inspected =
             self.config.borrow().inspected_under(&plan.policy, &footing.secrets, flags);
-        let mut base = request.base.clone();
+        let mut base = match &request.member {
+            Some(member) => footing.within(|| member::base(member, runner, &request.base))?,
+            None => request.base.clone(),
+        };
         base.extend(request.observing.then_some(Action::Observe));
-        if *mode == Mode::Full {
-            let names_programs = plan.policy.allows_programs()
-                || grants.iter().any(|request| matches!(request.grant, Action::Exec(_)));
+        if *mode != Mode::NetworkOnly {
+            let names_programs = names_programs || plan.policy.allows_programs();
             base.push(Action::Devices);
             base.extend((!names_programs).then(|| Action::Exec(Program::any())));
         }
@@ -127,8 +167,22 @@ impl Planner {
     }
 
     pub fn plan_mandate(&self, footing: &Footing, policy: Arc<Policy>) -> Result<MandatePlan> {
+        let is_absent = |action: &Action| {
+            let path = match action {
+                Action::Unix(socket) => Some(socket.as_str()).filter(|path| path.starts_with('/')),
+                _ => action
+                    .path()
+                    .map(|path| path.prefix().map_or(path.as_str(), |(directory, _)| directory)),
+            };
+            // With no file rules there is nothing to give either.
+            path.is_some_and(|path| {
+                footing.mode == Mode::NetworkOnly
+                    || !footing.within(|| Ok(Path::new(path).exists())).unwrap_or(true)
+            })
+        };
         let grants = policy
             .standing()
+            .filter(|(rule, grant)| rule.if_absent.is_none() || !is_absent(grant))
             .map(|(_, grant)| self.plan_grant(footing, GrantRequest::new(grant), Source::Rule));
         Ok(MandatePlan {
             grants: grants.collect::<Result<_>>()?,
@@ -186,25 +240,31 @@ impl Planner {
             session: footing.session,
             mode: footing.mode,
             container: footing.container.clone(),
+            account: footing.member.as_ref().map(|member| member.account.clone()),
             action: request.grant.clone(),
             is_base: source == Source::Base,
         };
-        let plan = self
+        let mut plan = self
             .plan(&subject)
             .map_err(|error| Reason::InvalidExecutionContext.because(format_args!("{error:#}")))?;
+        // A session that is not open yet has no marks to tell the ceiling so.
+        if let Some(path) = request.grant.path().filter(|_| footing.member.is_some()) {
+            let homes = protected::homes(&footing.protected);
+            plan.insight.is_protected |= protected::is_listed_as_protected(
+                Path::new(path.as_str().trim_end_matches('*')),
+                homes.iter().map(PathBuf::as_path),
+            );
+        }
         Ok(PlannedGrant { request, source, plan })
     }
 
-    fn protections(
-        &self,
-        Footing { mode, container, protected, .. }: &Footing,
-        policy: &Policy,
-    ) -> Result<Marks> {
+    fn protections(&self, footing: &Footing, policy: &Policy) -> Result<Marks> {
+        let Footing { mode, container, protected, .. } = footing;
         let scopes = protected_scopes(protected, policy);
         for (path, _) in &scopes {
             let shown = path.display();
             ensure!(
-                *mode == Mode::Full,
+                *mode != Mode::NetworkOnly,
                 "--network-only governs TCP and UDP alone, and cannot protect {shown}"
             );
             ensure!(
@@ -223,10 +283,12 @@ impl Planner {
                 &mut marker,
                 &Protected { any_user: true, ..Protected::default() },
             );
+            marker.allow_shared_memory();
             marker = marker.elsewhere();
         }
-        within(container.as_ref(), || {
+        footing.within(|| {
             protected::protect_defaults(&mut marker, protected);
+            marker.allow_shared_memory();
             scopes.into_iter().for_each(|(path, flags)| marker.protect(&path, flags));
             Ok(marker.finish())
         })
@@ -234,7 +296,7 @@ impl Planner {
 }
 
 /// A path that the mandate prohibits or sends to review is kept from any wider grant.
-fn protected_scopes(
+pub fn protected_scopes(
     Protected { deny_read, deny_write, .. }: &Protected,
     policy: &Policy,
 ) -> Vec<(PathBuf, u64)> {

@@ -400,6 +400,10 @@ impl Book {
         }
     }
 
+    pub fn name(&self, index: u32) -> Option<&str> {
+        Some(&self.entries.get((index as usize).checked_sub(1)?)?.name)
+    }
+
     fn entry(&self, index: u32) -> Option<&Entry> {
         self.entries.get(index as usize - 1)
     }
@@ -440,7 +444,7 @@ impl Book {
         }
         let all_public = route.addresses[..route.address_count as usize]
             .iter()
-            .all(|address| reach::is_public((*address).into()));
+            .all(|address| *address == Address::v4(PROXIED) || reach::is_public((*address).into()));
         let patterns =
             Pattern::covering(&self.entries[index as usize - 1].name).filter(|pattern| {
                 (self.grants.contains_key(pattern) || self.inspected.contains(pattern))

@@ -21,7 +21,7 @@ use std::{
 
 use anyhow::Result;
 use pass_common::{
-    abi::Handle,
+    abi::{Address, Handle, PROXIED},
     action::{Action, Destination},
     dns::DnsQuery,
     host::Host,
@@ -36,7 +36,12 @@ use self::{
     hosts::Hosts,
     upstream::Upstream,
 };
-use crate::{config::Config, engine::Jobs, kernel::Kernel, protocol::INTERNAL_HOST};
+use crate::{
+    config::{Config, Proxy},
+    engine::Jobs,
+    kernel::Kernel,
+    protocol::INTERNAL_HOST,
+};
 
 /// Names that were looked up before their pass came, and are resolved as it is admitted. Any
 /// others are resolved when they are next looked up or dialled.
@@ -148,6 +153,16 @@ impl Resolver {
         self.look_up(name, public_only).await.map(|(_, usable, until)| (usable, until))
     }
 
+    /// The proxy through which a name is reached. Those of the hosts file are not.
+    pub fn proxy_for(&self, name: &str) -> Option<&Proxy> {
+        self.config.proxy_for(name).filter(|_| self.hosts.borrow().addresses(name).is_empty())
+    }
+
+    /// The name that a session's stand-in of this index is for.
+    pub fn name(&self, session: Handle, index: u32) -> Option<Host> {
+        self.book(session)?.borrow().name(index)?.parse().ok()
+    }
+
     /// All of a name's addresses, those in a pass's reach, and until when they hold.
     async fn look_up(
         &self,
@@ -255,6 +270,17 @@ impl Resolver {
         else {
             return;
         };
+        // The proxy looks it up, and only as a connection comes that has its receipt.
+        if self.proxy_for(&name).is_some() {
+            let (proxied, for_long) =
+                ([Address::v4(PROXIED).into()], Instant::now() + Duration::from_hours(1));
+            return book.borrow_mut().note_addresses(
+                index,
+                Known::Reachable { v6: false },
+                &proxied,
+                for_long,
+            );
+        }
         // The agent chose these labels, and they are about to leave the node.
         let is_listed = !self.hosts.borrow().addresses(&name).is_empty();
         if !is_listed && pattern.is_wildcard() && !book.borrow().has_receipt(index) {

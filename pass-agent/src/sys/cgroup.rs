@@ -106,6 +106,11 @@ pub fn set_frozen(path: &Path, frozen: bool) -> io::Result<()> {
     fs::write(path.join("cgroup.freeze"), if frozen { "1" } else { "0" })
 }
 
+/// No process of the subtree starts another system call after this.
+pub fn kill(path: &Path) -> io::Result<()> {
+    fs::write(path.join("cgroup.kill"), "1")
+}
+
 /// Children first.
 pub fn subtree(path: &Path) -> impl Iterator<Item = PathBuf> {
     let entries = walkdir::WalkDir::new(path).contents_first(true).into_iter().flatten();

@@ -1,4 +1,4 @@
-//! Listing and destroying TCP sockets through `sock_diag`, with their BPF socket storage.
+//! Listing sockets through `sock_diag`, TCP ones with their BPF socket storage, and destroying them.
 //!
 //! The netlink crates do not speak the storage attribute, which is all that we come for.
 
@@ -40,6 +40,16 @@ pub struct Connection {
     pub inode: u32,
 }
 
+/// A Unix socket that listens.
+pub struct Server {
+    /// The socket's own, as `fstat` gives it.
+    pub inode: u32,
+    /// An abstract one starts with a NUL.
+    pub name: Vec<u8>,
+    /// The inode and the device of its file.
+    pub file: Option<[u32; 2]>,
+}
+
 /// `struct inet_diag_req_v2`.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -49,6 +59,16 @@ struct Request {
     padding: [u8; 2],
     states: u32,
     id: [u32; 12],
+}
+
+impl Request {
+    const TCP: Self = Self {
+        family: 0,
+        protocol: libc::IPPROTO_TCP as u8,
+        padding: [0; 2],
+        states: 0,
+        id: [0; 12],
+    };
 }
 
 /// `struct nlmsghdr`.
@@ -74,23 +94,22 @@ impl Diag {
         let mut found = Vec::new();
         for family in [libc::AF_INET, libc::AF_INET6] {
             let request =
-                Request { family: family as u8, states: CONNECTED_STATES, ..Request::zeroed() };
-            self.ask(SOCK_DIAG_BY_FAMILY, libc::NLM_F_DUMP, request, &storages, |reply| {
-                found.extend(parse(reply))
-            })?;
+                Request { family: family as u8, states: CONNECTED_STATES, ..Request::TCP };
+            self.ask(
+                SOCK_DIAG_BY_FAMILY,
+                libc::NLM_F_DUMP,
+                &[bytes_of(&request), &storages].concat(),
+                |reply| found.extend(parse(reply)),
+            )?;
         }
         Ok(found)
     }
 
     /// Aborts a connection: its owner gets an error, and its peer a reset.
     pub fn destroy(&self, connection: &Connection) -> io::Result<()> {
-        let request = Request {
-            family: connection.family,
-            states: !0,
-            id: connection.id,
-            ..Request::zeroed()
-        };
-        match self.ask(SOCK_DESTROY, libc::NLM_F_ACK, request, &[], |_| ()) {
+        let request =
+            Request { family: connection.family, states: !0, id: connection.id, ..Request::TCP };
+        match self.ask(SOCK_DESTROY, libc::NLM_F_ACK, bytes_of(&request), |_| ()) {
             Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESTALE)) => {
                 Ok(())
             }
@@ -98,19 +117,36 @@ impl Diag {
         }
     }
 
+    pub fn unix_servers(&self) -> io::Result<Vec<Server>> {
+        const LISTENING: u32 = 1 << 10;
+        const NAME_AND_FILE: u32 = 0b11;
+        // `struct unix_diag_req`, and in each reply the four words of a `unix_diag_msg`.
+        let family = u32::from_ne_bytes([libc::AF_UNIX as u8, 0, 0, 0]);
+        let (request, mut found) = ([family, LISTENING, 0, NAME_AND_FILE, 0, 0], Vec::new());
+        self.ask(SOCK_DIAG_BY_FAMILY, libc::NLM_F_DUMP, bytes_of(&request), |reply| {
+            found.extend(
+                reply.split_at_checked(16).map(|(socket, attributes)| Server {
+                    inode: pod_read_unaligned(&socket[4..8]),
+                    name: find(attributes, 0).unwrap_or_default().into(),
+                    file: find(attributes, 1)
+                        .and_then(|file| bytemuck::try_pod_read_unaligned(file).ok()),
+                }),
+            )
+        })?;
+        Ok(found)
+    }
+
     fn ask(
         &self,
         kind: u16,
         flags: i32,
-        request: Request,
-        rest: &[u8],
+        request: &[u8],
         mut each: impl FnMut(&[u8]),
     ) -> io::Result<()> {
-        let request = Request { protocol: libc::IPPROTO_TCP as u8, ..request };
-        let len = (size_of::<Header>() + size_of::<Request>() + rest.len()) as u32;
+        let len = (size_of::<Header>() + request.len()) as u32;
         let header =
             Header { len, kind, flags: (libc::NLM_F_REQUEST | flags) as u16, ..Header::zeroed() };
-        self.0.send(&[bytes_of(&header), bytes_of(&request), rest].concat())?;
+        self.0.send(&[bytes_of(&header), request].concat())?;
 
         let mut buffer = vec![0; 64 << 10];
         loop {

@@ -1,11 +1,14 @@
 //! Linux, behind safe functions.
 
+pub mod account;
 pub mod bpf;
 pub mod cgroup;
 pub mod diag;
 pub mod mounts;
 pub mod netns;
 pub mod process;
+pub mod seccomp;
+pub mod subtree;
 
 use std::{
     io::{BufRead as _, BufReader},
@@ -84,4 +87,25 @@ pub fn hash_stream(file: impl std::io::Read) -> std::io::Result<(Digest, u64)> {
         total += len as u64;
     }
     Ok((Digest(hasher.finalize().into()), total))
+}
+
+/// Makes and holds a directory, and gives a path that stays that one's. It may lie in /tmp, where
+/// others can put something in its place.
+pub fn open_roots_directory(
+    path: &std::path::Path,
+) -> std::io::Result<(std::fs::File, std::path::PathBuf)> {
+    use std::os::unix::fs::{MetadataExt as _, OpenOptionsExt as _};
+    make_readable_directory(path)?;
+    let flags = libc::O_DIRECTORY | libc::O_NOFOLLOW;
+    let held = std::fs::File::options().read(true).custom_flags(flags).open(path)?;
+    if held.metadata()?.uid() != 0 {
+        return Err(std::io::Error::other("it is not root's"));
+    }
+    let path = by_descriptor(&held);
+    Ok((held, path))
+}
+
+/// The path by which this process reaches one of its descriptors.
+pub fn by_descriptor(file: &impl AsFd) -> std::path::PathBuf {
+    format!("/proc/self/fd/{}", file.as_fd().as_raw_fd()).into()
 }

@@ -13,7 +13,7 @@ pub use self::{event::*, fields::*, files::*, net::*};
 pub use crate::word::Word;
 
 /// Raise this whenever the meaning of anything in a map changes.
-pub const LAYOUT: u64 = 1;
+pub const LAYOUT: u64 = 2;
 /// Session slots. The last one belongs to the start-up self-test.
 pub const SESSION_SLOTS: usize = 1024;
 /// Grant slots.
@@ -92,6 +92,8 @@ pub struct Session {
     pub cgroup_level: Word,
     /// Non-zero if the LSM programs leave this session alone.
     pub network_only: Word,
+    /// Non-zero if another process makes its `connect` calls, so that receipts name a socket's maker.
+    pub is_brokered: Word,
     /// Non-zero if a container's runtime has work to do in the cgroup.
     pub is_container: Word,
     /// Non-zero while it has used up its share of the log.
@@ -112,6 +114,8 @@ pub struct Session {
     pub repeats: [Word; 16],
     /// Non-zero once it has mapped a file for writing.
     pub has_mapped: Word,
+    /// Non-zero once it has changed a mount namespace of its own, in which a path proves nothing.
+    pub has_mounted: Word,
     /// Its shared-memory files and checkouts in the `OWNERS` map.
     pub owned: Word,
     /// Hashes of opens that have paid their use as a creation. The file may turn out to exist.
@@ -143,6 +147,7 @@ impl Session {
             &self.is_over_quota,
             &self.lost,
             &self.has_mapped,
+            &self.has_mounted,
             &self.owned,
             &self.wait_until_boot_ns,
         ];
@@ -263,7 +268,7 @@ impl Scope {
 
 const _: () = {
     assert!(size_of::<Control>() == 128);
-    assert!(size_of::<Session>() == 2648);
+    assert!(size_of::<Session>() == 2664);
     assert!(size_of::<Grant>() == 96);
     assert!(size_of::<Scope>() == 32);
 };

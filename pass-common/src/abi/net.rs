@@ -14,6 +14,9 @@ pub const NAMESPACES_PER_SESSION: usize = 16;
 pub const RESOLVER_MARK: u32 = 0x53;
 /// A connection comes to the gateway at this loopback address plus the port that was dialled.
 pub const GATEWAY_BASE: u32 = 0x7f50_0000;
+/// The one address on the route of a name that is reached through the company's proxy. A connection
+/// to such a name comes to the gateway from this address plus the name's index.
+pub const PROXIED: u32 = 0x7f80_0000;
 /// The upper half of every IPv6 stand-in: inside global unicast space, but allocated to nobody.
 pub const STAND_IN_V6: u64 = 0x2000_7061_7373_0000;
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde_json::Value;
 
-use super::{Now, resolve::Approved, risk};
+use super::{Now, ceiling, resolve::Approved, risk};
 use crate::{
     action::Action,
     canonical::Digest,
@@ -127,7 +127,15 @@ pub fn evaluate(
     let rules: Vec<_> = found.map(|found| found.rule).into_iter().chain(reviewing).collect();
     if let Some(facts) = facts {
         review = risk::assess(
-            &risk::Context { state, policy, rules: &rules, facts, approved, now: question.now },
+            &risk::Context {
+                state,
+                policy,
+                rules: &rules,
+                facts,
+                approved,
+                now: question.now,
+                member: session.opening.account().map(|account| account.uid),
+            },
             &mut allowance,
         )?
         .or(review);
@@ -143,6 +151,7 @@ pub fn evaluate(
             result => result?,
         }
     }
+    ceiling::apply(state, session, question, facts, &mut allowance)?;
     if rules.iter().copied().any(is_verifiers) && !approved.by_verifier {
         allowance
             .doubts
@@ -212,7 +221,7 @@ fn find_for_kernel<'a>(
     Ok((found, Vec::new()))
 }
 
-fn find_for_tool<'a>(policy: &'a Policy, facts: &Facts) -> Found<'a> {
+pub(super) fn find_for_tool<'a>(policy: &'a Policy, facts: &Facts) -> Found<'a> {
     let Facts { name, assets, venues, .. } = facts;
     let mandate = &policy.mandate;
     // To narrow, one listed asset is enough. To allow, all must be listed, and one must be given.
@@ -279,7 +288,6 @@ fn find_for_tool<'a>(policy: &'a Policy, facts: &Facts) -> Found<'a> {
     Ok((found, narrows(Effect::Review).map(|found| found.rule).collect()))
 }
 
-/// What is left of a rule's own bounds.
 fn bound(
     session: &Session,
     found: Match,
@@ -287,21 +295,49 @@ fn bound(
     facts: Option<&Facts>,
     allowance: &mut Allowance,
 ) -> Result<(), Refusal> {
-    let Rule { uses, bytes, ttl, .. } = found.rule;
     let key = found.key(facts.map_or("", |facts| &facts.name));
-    let [used, sent] = session.drawn.get(&key).copied().unwrap_or_default();
-    let in_batch = allowance.earlier.iter().filter(|charges| charges.rule == Some(key)).count();
-    let uses = uses.map(|uses| uses.saturating_sub(used).saturating_sub(in_batch as u64));
-    let bytes =
-        bytes.filter(|_| question.action.is_metered()).map(|bytes| bytes.0.saturating_sub(sent));
-    let ends = ttl.map_or(u64::MAX, |ttl| {
-        let start = session.rule_starts.get(&found.clock()).copied().unwrap_or(0);
-        start.saturating_add(ttl.0.as_nanos() as u64)
-    });
-    BudgetExhausted.when(uses == Some(0), || "the rule's uses are spent or leased")?;
-    BudgetExhausted.when(bytes == Some(0), || "the rule's bytes are spent or leased")?;
-    BudgetExhausted.when(ends <= question.now.boot_ns, || "the rule's ttl has run out")?;
-    (allowance.uses, allowance.bytes, allowance.rule_ends_boot_ns, allowance.charges.rule) =
-        (uses, bytes, ends, Some(key));
+    let start = found.rule.ttl.and_then(|_| session.rule_starts.get(&found.clock()).copied());
+    Rest::of(session, found.rule, key, start.unwrap_or(0), question, allowance)?.narrow(allowance);
+    allowance.charges.rule = Some(key);
     Ok(())
+}
+
+/// What is left of a rule's own bounds.
+pub(super) struct Rest {
+    uses: Option<u64>,
+    bytes: Option<u64>,
+    ends_boot_ns: u64,
+}
+
+impl Rest {
+    /// The session's draws on the rule are counted under `key`.
+    pub fn of(
+        session: &Session,
+        Rule { uses, bytes, ttl, .. }: &Rule,
+        key: Digest,
+        start_boot_ns: u64,
+        question: &Question,
+        allowance: &Allowance,
+    ) -> Result<Self, Refusal> {
+        let [used, sent] = session.drawn.get(&key).copied().unwrap_or_default();
+        let draws = |charges: &&Charges| [charges.rule, charges.ceiling_rule].contains(&Some(key));
+        let in_batch = allowance.earlier.iter().filter(draws).count();
+        let uses = uses.map(|uses| uses.saturating_sub(used).saturating_sub(in_batch as u64));
+        let bytes = bytes
+            .filter(|_| question.action.is_metered())
+            .map(|bytes| bytes.0.saturating_sub(sent));
+        let ends =
+            ttl.map_or(u64::MAX, |ttl| start_boot_ns.saturating_add(ttl.0.as_nanos() as u64));
+
+        BudgetExhausted.when(uses == Some(0), || "the rule's uses are spent or leased")?;
+        BudgetExhausted.when(bytes == Some(0), || "the rule's bytes are spent or leased")?;
+        BudgetExhausted.when(ends <= question.now.boot_ns, || "the rule's ttl has run out")?;
+        Ok(Self { uses, bytes, ends_boot_ns: ends })
+    }
+
+    pub fn narrow(self, allowance: &mut Allowance) {
+        allowance.uses = allowance.uses.into_iter().chain(self.uses).min();
+        allowance.bytes = allowance.bytes.into_iter().chain(self.bytes).min();
+        allowance.rule_ends_boot_ns = allowance.rule_ends_boot_ns.min(self.ends_boot_ns);
+    }
 }

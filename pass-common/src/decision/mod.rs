@@ -3,6 +3,7 @@
 //! The `validate` stage is in [`crate::verifier`]. Nothing here changes anything: the caller logs
 //! what comes back, and applying those records spends the nonce and the budgets.
 
+mod ceiling;
 mod derived;
 mod evaluate;
 mod freshness;
@@ -80,6 +81,9 @@ pub struct Capacity {
     /// See [`Session::logged`].
     pub session_quota: u64,
 }
+
+/// Live passes in a member's session.
+const MEMBER_PASSES: usize = 500;
 
 pub const OVER_QUOTA: &str = "the session has used up its share of the log (session_quota)";
 
@@ -263,6 +267,7 @@ impl<'a> Case<'a> {
                 .min(),
             shared: self.shared.filter(|_| leases),
             rule: allowance.charges.rule.filter(|_| leases),
+            ceiling_rule: allowance.charges.ceiling_rule.filter(|_| leases),
             review: resolve::review_of(pass).map(Into::into),
             renew_until_boot_ns: match role {
                 Role::Renewable { until_boot_ns } => {
@@ -443,6 +448,9 @@ fn find_room(
     } else {
         let (Capacity { max_passes, max_passes_per_session, .. }, is_counted) =
             (*capacity, role != Role::Base);
+        // So that a few members cannot take all of the node's.
+        let max_passes_per_session = max_passes_per_session
+            .min(session.opening.member.as_ref().map_or(usize::MAX, |_| MEMBER_PASSES));
         CapacityExceeded.when(is_counted && session.grants.len() - session.base_grants >= max_passes_per_session, || {
             format!("the session holds {max_passes_per_session} live passes (max_passes_per_session); revoke some or let them expire")
         })?;

@@ -23,6 +23,8 @@ pub struct Context<'a> {
     pub facts: &'a Facts,
     pub approved: Approved,
     pub now: Now,
+    /// The uid of the member who wrote the mandate. No such mandate shares a total with another's.
+    pub member: Option<u32>,
 }
 
 /// Applies the limits and notes what a commit is charged. Returns why it needs review, if it does.
@@ -62,7 +64,9 @@ pub fn assess(context: &Context, allowance: &mut Allowance) -> Result<Option<Str
             || format!("{:?} {rule_key:?}", mandate.id()),
             |key| format!("shared {key}"),
         );
-        let (key, day) = (Digest::of(format!("{owner} {unit}")), policy.day(context.now.wall));
+        let member = context.member.map(|uid| format!("u{uid} ")).unwrap_or_default();
+        let (key, day) =
+            (Digest::of(format!("{member}{owner} {unit}")), policy.day(context.now.wall));
         let so_far = context
             .state
             .daily

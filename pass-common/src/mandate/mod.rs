@@ -1,15 +1,19 @@
 //! A person's authority as a record. `docs/mandates.md` explains each key.
 
+mod ceiling;
 pub(crate) mod names;
 mod policy;
 mod rule;
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 pub use self::{
+    ceiling::Ceiling,
     names::Names,
     policy::{Effect, Match, Policy},
-    rule::{Limits, Rule},
+    rule::{IfAbsent, Limits, Rule},
 };
 use crate::{
     http::Secret,
@@ -40,6 +44,11 @@ pub struct Mandate {
     pub expires: Option<Time>,
     /// Files whose rules are added. Whoever loads the mandate empties this.
     pub include: List<String>,
+    /// The same for the fragments that are built in.
+    pub profiles: List<String>,
+    /// Variables that the session's processes get.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub environment: BTreeMap<String, String>,
 
     /// Tool actions that are allowed on `assets` at `venues`.
     pub actions: List<String>,
@@ -125,8 +134,12 @@ impl Mandate {
         self.deny_read.0.append(&mut part.deny_read.0);
         self.deny_write.0.append(&mut part.deny_write.0);
         self.secrets.0.append(&mut part.secrets.0);
+        self.profiles.0.append(&mut part.profiles.0);
+        for (name, value) in std::mem::take(&mut part.environment) {
+            self.environment.entry(name).or_insert(value);
+        }
         self.required_credentials.0.append(&mut part.required_credentials.0);
-        let only_rules = "an included file holds only include, allow, review, prohibited, denyRead, denyWrite, secrets and requiredCredentials";
+        let only_rules = "an included file holds only include, profiles, allow, review, prohibited, denyRead, denyWrite, environment, secrets and requiredCredentials";
         (Self { schema: None, ..part } == Self::default()).then_some(()).ok_or(only_rules.into())
     }
 

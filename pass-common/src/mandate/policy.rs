@@ -85,8 +85,14 @@ impl TryFrom<Mandate> for Policy {
     type Error = String;
 
     fn try_from(mandate: Mandate) -> Result<Self, String> {
-        if !mandate.include.is_empty() {
-            return Err("the mandate's includes have not been read".into());
+        if !mandate.include.is_empty() || !mandate.profiles.is_empty() {
+            return Err("the mandate's includes and profiles have not been read".into());
+        }
+        let is_unfit = |(name, value): &(&String, &String)| {
+            name.is_empty() || name.contains(['=', '\0']) || value.contains('\0')
+        };
+        if let Some((name, _)) = mandate.environment.iter().find(is_unfit) {
+            return Err(format!("{name:?} cannot be in an environment; leave out = and NUL"));
         }
         if !mandate.required_credentials.is_empty() && mandate.subject.is_none() {
             return Err("credentials are about a subject; add one to the mandate".into());

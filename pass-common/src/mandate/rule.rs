@@ -54,6 +54,9 @@ pub struct Rule {
     /// The session gets no pass until it asks.
     #[serde(alias = "on_request")]
     pub on_request: Option<bool>,
+    /// Without this, a path that does not exist is a mistake.
+    #[serde(alias = "if_absent")]
+    pub if_absent: Option<IfAbsent>,
 
     pub assets: Option<Names>,
     pub venues: Option<Names>,
@@ -87,6 +90,15 @@ pub struct Limits {
     /// Limits with the same key share one daily total, whatever their mandates.
     #[serde(alias = "aggregate_key")]
     pub aggregate_key: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum IfAbsent {
+    /// The session gets no pass for it.
+    Skip,
+    /// `run` makes the directory. Other sessions skip it.
+    Create,
 }
 
 impl Rule {
@@ -181,6 +193,15 @@ impl Rule {
             Err("query, headers, body, fields and upgrade go with http")
         } else if self.bytes.is_some() && !self.kernel_actions().any(|action| action.is_metered()) {
             Err("bytes goes with net, listen, http or adapter")
+        } else if self.if_absent == Some(IfAbsent::Create)
+            && (self.write.is_empty() || self.write.iter().any(|path| path.prefix().is_some()))
+        {
+            Err(r#"ifAbsent = "create" goes with write, for directories"#)
+        } else if self.if_absent.is_some()
+            && self.unix.is_empty()
+            && self.kernel_actions().all(|action| action.path().is_none())
+        {
+            Err("ifAbsent goes with read, write, exec or unix")
         } else if self.uses.is_some_and(|uses| !(1..UNLIMITED).contains(&uses)) {
             Err("uses is a whole number from 1")
         } else {

@@ -14,7 +14,7 @@ use crate::{
     canonical::Digest,
     chain::Tip,
     http::Secret,
-    mandate::Policy,
+    mandate::{Ceiling, Policy},
     pass::{Binding, SignedPass},
     path::PathScope,
     review::{Approval, Item},
@@ -107,6 +107,15 @@ pub enum Mode {
     #[default]
     Full,
     NetworkOnly,
+    /// The network as ever. Landlock, namespaces and seccomp hold the rest, as it was at the start.
+    Landlock,
+}
+
+impl Mode {
+    /// Whether a pass for this can be had only as the session opens, and ends only with its processes.
+    pub fn fixes(self, action: &Action) -> bool {
+        self == Self::Landlock && !action.is_metered() && !matches!(action, Action::Tool(_))
+    }
 }
 
 /// The daemon has started.
@@ -157,9 +166,33 @@ pub struct Opening {
     pub secrets: Vec<Secret>,
     #[serde(default)]
     pub trust: Trust,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub member: Option<Member>,
+}
+
+/// Who started a session without root, and the most that it may have.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Member {
+    pub account: Account,
+    pub ceiling: Arc<Ceiling>,
+    /// When the ceiling's `ttl`s began.
+    pub since_boot_ns: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Account {
+    pub name: String,
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
 }
 
 impl Opening {
+    /// The account with whose rights the daemon acts for the session, if not with its own.
+    pub fn account(&self) -> Option<&Account> {
+        self.member.as_ref().map(|member| &member.account)
+    }
+
     /// A process that sees the files and the network as the session's own do, and outlasts them.
     pub fn insider(&self) -> Option<u32> {
         self.runner.or(self.container.as_ref().map(|container| container.pid))
@@ -180,6 +213,17 @@ pub struct Container {
     pub id: String,
     /// Its first process, whose view of the files gives the session's paths their meaning.
     pub pid: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub workload: Option<Arc<Workload>>,
+}
+
+/// What Kubernetes calls a container.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Workload {
+    pub namespace: String,
+    pub pod: String,
+    pub container: String,
 }
 
 /// What a session is kept from, besides the defaults and what its mandate says.
@@ -288,6 +332,9 @@ pub struct Lease {
     pub shared: Option<Digest>,
     /// The mandate's rule that its uses and bytes are drawn from.
     pub rule: Option<Digest>,
+    /// The same for a member's ceiling.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ceiling_rule: Option<Digest>,
     /// The review that approved it.
     pub review: Option<String>,
     /// Until when the daemon renews the grant, on the boot clock.

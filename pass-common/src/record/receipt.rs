@@ -62,6 +62,8 @@ pub struct Receipt {
     pub pid: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub process: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub workload: Option<std::sync::Arc<super::Workload>>,
     /// The real address behind a name.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub address: Option<std::net::IpAddr>,
@@ -125,6 +127,7 @@ impl Receipt {
             needs: None,
             pid: None,
             process: None,
+            workload: None,
             address: None,
             bound_by: None,
             grant: None,
@@ -187,6 +190,7 @@ pub struct Charges {
     /// One use of a shared budget, and one of a rule.
     pub shared: Option<Digest>,
     pub rule: Option<Digest>,
+    pub ceiling_rule: Option<Digest>,
     pub daily: Vec<Daily>,
     pub hold: Option<Hold>,
 }

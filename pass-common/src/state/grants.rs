@@ -177,7 +177,7 @@ impl State {
         if let Some(key) = lease.shared {
             *self.shared_budgets.entry(key).or_default() += lease.uses;
         }
-        if let Some(rule) = lease.rule {
+        for rule in lease.rule.into_iter().chain(lease.ceiling_rule) {
             let [uses, bytes] = session.drawn.entry(rule).or_default();
             (*uses, *bytes) =
                 (uses.wrapping_add(lease.uses), bytes.wrapping_add(lease.bytes.unwrap_or(0)));
@@ -265,7 +265,8 @@ impl State {
         session.inspected.remove(grant);
         session.observer.take_if(|observer| observer == grant);
         session.base_grants -= usize::from(lease.base);
-        if let Some([uses, bytes]) = lease.rule.and_then(|rule| session.drawn.get_mut(&rule)) {
+        for rule in lease.rule.into_iter().chain(lease.ceiling_rule) {
+            let [uses, bytes] = session.drawn.entry(rule).or_default();
             (*uses, *bytes) = (
                 uses.wrapping_sub(unused),
                 bytes.wrapping_add(*bytes_spent).wrapping_sub(lease.bytes.unwrap_or(0)),

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use self::session::handle_of;
 pub use self::{
     grants::Grant,
-    session::{Denial, Session, session_id},
+    session::{Denial, Session, is_members, session_id},
 };
 use crate::{
     abi::{Handle, Ring},
@@ -101,6 +101,8 @@ impl State {
         if let Some(session) = self.sessions.get(&session) {
             let binding = &session.opening.binding;
             (receipt.session, receipt.mode) = (Some(session.id.clone()), session.opening.mode);
+            receipt.workload =
+                session.opening.container.as_ref().and_then(|container| container.workload.clone());
             receipt.policy_digest = binding.policy_digest.as_deref().map(Into::into);
             receipt.state_digest = binding.state_digest.as_deref().map(Into::into);
         }
@@ -262,7 +264,7 @@ impl State {
         &mut self,
         session: &str,
         receipt: &Receipt,
-        Charges { shared, rule, daily, hold }: &Charges,
+        Charges { shared, rule, ceiling_rule, daily, hold }: &Charges,
     ) {
         shared.iter().for_each(|key| *self.shared_budgets.entry(*key).or_default() += 1);
         for Daily { key, day, amount } in daily {
@@ -277,7 +279,9 @@ impl State {
         self.holds
             .extend(hold.map(|hold| (hold.key, (receipt.receipt_sequence, hold.until_boot_ns))));
         self.change(session, |session| {
-            rule.iter().for_each(|rule| session.drawn.entry(*rule).or_default()[0] += 1);
+            rule.iter()
+                .chain(ceiling_rule)
+                .for_each(|rule| session.drawn.entry(*rule).or_default()[0] += 1);
             session.awaited.insert(
                 receipt.receipt_sequence,
                 (

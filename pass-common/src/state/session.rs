@@ -86,9 +86,16 @@ pub struct Denial {
     pub count: u64,
 }
 
-/// A session's id: its node, a random part and its handle. No name of a session holds a colon.
-pub fn session_id(node: &str, random: u128, handle: Handle) -> Text {
-    format!("{node}:{:024x}:{:x}", random >> 32, handle.0).into()
+/// A session's id: its node, a random part that starts with its member's uid if it has one, and its
+/// handle. No name of a session holds a colon.
+pub fn session_id(node: &str, member: Option<u32>, random: u128, handle: Handle) -> Text {
+    let member = member.map(|uid| format!("u{uid}-")).unwrap_or_default();
+    format!("{node}:{member}{:024x}:{:x}", random >> 32, handle.0).into()
+}
+
+/// Whether the member with this uid started the session.
+pub fn is_members(session_id: &str, uid: u32) -> bool {
+    session_id.contains(&format!(":u{uid}-"))
 }
 
 pub(super) fn handle_of(session_id: &str) -> Option<Handle> {

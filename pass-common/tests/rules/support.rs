@@ -165,7 +165,7 @@ impl Node {
         self.now.boot_ns = SECOND_NS;
         self.restart();
         self.handle = Handle::new(self.state.serial + 1, 1);
-        self.session = session_id("node", u128::MAX, self.handle);
+        self.session = session_id("node", None, u128::MAX, self.handle);
         let holder = Holder {
             agent_id: Some("agent".into()),
             principal_id: Some("principal".into()),

@@ -116,7 +116,8 @@ impl Test {
         Self { boot: Boot::PowerCut { after, cuts }, ..self }
     }
 
-    fn needing(mut self, need: &'static str) -> Self {
+    /// Has xtask fetch something first. `xtask/src/test/needs.rs` says where the test finds it.
+    pub fn needing(mut self, need: &'static str) -> Self {
         self.needs.push(need);
         self
     }

@@ -1,13 +1,16 @@
 //! Each module is a suite, chosen by `cargo xtask test --suite NAME`.
 
 mod authority;
+mod everyday;
 pub mod files;
 mod gate;
 mod gateway;
 mod harness;
+mod kubernetes;
 pub mod names;
 mod operations;
 mod packages;
+mod profiles;
 mod soak;
 mod views;
 
@@ -23,6 +26,9 @@ pub fn all() -> Vec<Test> {
         gateway::tests(),
         operations::tests(),
         packages::tests(),
+        everyday::tests(),
+        profiles::tests(),
+        kubernetes::tests(),
         soak::tests(),
         views::tests(),
     ]

@@ -2,11 +2,14 @@
 
 mod anvil;
 mod apt;
+pub mod conda;
 mod kernel;
+pub mod kubernetes;
 mod linker;
 pub mod on_demand;
 pub mod python;
 pub mod rust;
+pub mod toolchains;
 
 use std::fs::File;
 

@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 
 use super::Environment;
 use crate::arch::Arch;
-use crate::setup::on_demand;
+use crate::setup::{conda, kubernetes, on_demand, toolchains};
 use crate::{build, dist, host};
 
 /// Returns the variables that tell the test where to look.
@@ -14,6 +14,9 @@ pub fn provide(need: &str, agent: &build::Agent) -> Result<Environment> {
     };
     let paths = match need {
         "containers" => vec![("PASS_TESTS_ENGINES", on_demand::container_engines()?)],
+        "etcd" => vec![("PASS_TESTS_ETCD", conda::environment(&["etcd"])?)],
+        "kubernetes" => vec![("PASS_TESTS_KUBERNETES", kubernetes::install()?)],
+        "toolchains" => vec![("PASS_TESTS_TOOLCHAINS", toolchains::install()?)],
         "packages" => {
             let dist::Packages { deb, tarball } = packages(Arch::X86_64)?;
             vec![("PASS_TESTS_DEB", deb), ("PASS_TESTS_TARBALL", tarball)]

@@ -288,7 +288,7 @@ fn caveats(run: &Run, is_change: bool, unnamed: u64) -> impl Iterator<Item = Str
         (!examples.is_empty()).then(|| format!("No rule is proposed for: {}{more}.", examples.join(", "))),
         (unnamed > 0).then(|| format!("No rule can spell the paths of {}.", counted(unnamed, "change"))),
         mandate.map(|name| format!("The session ran under the mandate {name}, whose parties, limits and credentials are not copied. To keep them, use --mandate FILE.")),
-        (run.opening.mode == Mode::NetworkOnly).then(|| "With --network-only, files, programs and Unix sockets were not seen.".into()),
+        (run.opening.mode != Mode::Full).then(|| format!("With --{}, files, programs and Unix sockets were not seen.", crate::text::word(&run.opening.mode))),
         (!run.is_closed).then(|| "The session was still open, and may yet do more.".into()),
         run.is_partial.then(|| "Some of the session's receipts are missing or were left out, so this may be incomplete.".into()),
     ]

@@ -258,6 +258,7 @@ fn sessions(report: &Report) -> Markup {
                         td {
                             @if row.observing { strong.observed { (NOT_ENFORCING) } } @else { "enforcing" }
                             @if row.mode == Mode::NetworkOnly { ", network only" }
+                            @if row.mode == Mode::Landlock { ", Landlock" }
                         }
                         @for count in row.lanes { td.number { (HumanCount(count)) } }
                     }

@@ -85,6 +85,7 @@ fn title(board: &Board, controls: &Controls, status: Option<&Status>) -> Line<'s
             NOT_ENFORCING.magenta()
         }
         Some(status) if status.mode == Mode::NetworkOnly => "enforcing network only".green(),
+        Some(status) if status.mode == Mode::Landlock => "enforcing with Landlock".green(),
         Some(_) => "enforcing".green(),
     };
     let says_so = state.content == NOT_ENFORCING;

@@ -3,7 +3,7 @@
 use pass_common::abi::*;
 
 use super::{
-    owners,
+    mounts, owners,
     trail::{self, Place, Trail},
 };
 use crate::programs::{
@@ -39,6 +39,7 @@ pub struct Access {
 struct Facts {
     /// 0 if the file does not exist.
     inode: Kernel,
+    file_system: Kernel,
     magic: u32,
     device: u32,
     kind: u16,
@@ -82,6 +83,7 @@ impl Access {
     pub fn new(session: Handle, operation: Operation, intent: Intent) -> Self {
         let file = Facts {
             inode: Kernel(0),
+            file_system: Kernel(0),
             magic: 0,
             device: 0,
             kind: 0,
@@ -118,13 +120,20 @@ impl Access {
     /// Judges a rename or a link. Both ends need a pass, and each pass pays one use.
     #[inline(always)]
     pub fn judge_both(&mut self, old: Place, new: Place, exchange: bool) -> i32 {
+        self.look_at(old.dentry);
+        // The kernel has seen to it that both are in one mount.
+        if self.file.standing == Standing::Free
+            && self.file.magic == mounts::TMPFS
+            && !self.file.is_nameless
+        {
+            return 0;
+        }
         let Some(trail) = Trail::claim(self.session) else { return EACCES };
         let kind_at =
             |place: Place| trail::inode_of(place.dentry).at(Field::InodeMode).read::<u16>() >> 12;
         self.intent = Intent::Peek;
 
         trail.trace(old);
-        self.look_at(old.dentry);
         self.arriving = if exchange { kind_at(new) } else { 0 };
         let (old_outcome, old_grant) = (decide(self, trail), self.grant);
         let was_private = trail.flags & Mark::PRIVATE;
@@ -168,6 +177,7 @@ impl Access {
         }
         self.file = Facts {
             inode,
+            file_system: dentry.get(Field::DentrySuper),
             magic: magic_of(dentry),
             device,
             kind,
@@ -181,7 +191,7 @@ impl Access {
     fn standing(&self) -> Standing {
         const PROC: u32 = 0x9fa0;
         const DEVPTS: u32 = 0x1cd1;
-        let Facts { inode, magic, device, kind, is_nameless, .. } = self.file;
+        let Facts { inode, file_system, magic, device, kind, is_nameless, .. } = self.file;
         let is_read = self.operation == Operation::Read;
         // sysfs, cgroups, securityfs, debugfs, tracefs, configfs, EFI variables, binfmt_misc, pstore.
         let steers_kernel = matches!(
@@ -202,6 +212,7 @@ impl Access {
         } else if is_nameless
             || is_read && steers_kernel
             || magic == PROC && owners::has_proc_file(self.session, inode)
+            || magic == mounts::TMPFS && self.has_made(file_system)
         {
             Standing::Free
         } else if steers_kernel {
@@ -222,6 +233,12 @@ impl Access {
                 _ => Standing::Ordinary,
             }
         }
+    }
+
+    #[inline(always)]
+    fn has_made(&self, file_system: Kernel) -> bool {
+        maps::session(self.session).is_some_and(|session| session.has_mounted.get() != 0)
+            && mounts::is_own(self.session, file_system.follow(Field::SuperUserNamespace))
     }
 
     #[inline(always)]

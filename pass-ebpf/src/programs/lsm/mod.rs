@@ -22,6 +22,7 @@ mod access;
 mod exec;
 mod files;
 mod ipc;
+mod mounts;
 mod privilege;
 mod processes;
 mod socket;

@@ -29,13 +29,5 @@ hook!(capable, |arguments| {
 
 hook!(bpf, |_| forbid_to_all(Operation::Bpf));
 
-// Also in a user namespace, where an overlay could show a protected file as one of its own.
-hook!(sb_mount, |_| forbid_to_all(Operation::Mount));
-hook!(sb_kern_mount, |_| forbid_to_all(Operation::Mount));
-hook!(sb_remount, |_| forbid_to_all(Operation::Mount));
-hook!(sb_umount, |_| forbid_to_all(Operation::Mount));
-hook!(sb_pivotroot, |_| forbid_to_all(Operation::Mount));
-hook!(move_mount, |_| forbid_to_all(Operation::Mount));
-
 // A ring that runs requests under other credentials would pass for overlayfs at work.
 hook!(uring_override_creds, |_| forbid_to_all(Operation::Trace));

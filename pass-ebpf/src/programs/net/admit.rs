@@ -56,6 +56,15 @@ verified_once! {
     }
 }
 
+verified_once! {
+    /// The index of the event's name if that is reached through the company's proxy, or else 0.
+    pub fn proxied(event: Event;) {
+        let name = stand_in(event.to.address);
+        let route = (name != 0).then(|| route(event.session, name, event.to.address)).flatten();
+        if route.is_some_and(|route| route.addresses[0] == Address::v4(PROXIED)) { name.into() } else { 0 }
+    }
+}
+
 /// Spends a use for the search's destination. Its `name` is the stand-in that was dialled, or 0.
 ///
 /// With `only_name` other than 0, passes for the address and for other names do not count.

@@ -21,35 +21,38 @@ use crate::programs::{gate::Search, maps, report, sys};
 pub const DNS_PORT: u64 = 53;
 
 macro_rules! programs {
-    ($($name:ident => $body:ident $v6:literal,)*) => {$(
+    ($($name:ident => $body:expr,)*) => {$(
         #[cgroup_sock_addr($name)]
         pub fn $name(context: SockAddrContext) -> i32 {
-            $body(Call::<$v6>(context.sock_addr))
+            $body(Call(context.sock_addr))
         }
     )*};
 }
 
 programs! {
-    connect4 => dial false,
-    connect6 => dial true,
-    sendmsg4 => dial false,
-    sendmsg6 => dial true,
-    recvmsg4 => receive false,
-    recvmsg6 => receive true,
-    bind4 => bind false,
-    bind6 => bind true,
+    connect4 => dial::<false, true>,
+    connect6 => dial::<true, true>,
+    sendmsg4 => dial::<false, false>,
+    sendmsg6 => dial::<true, false>,
+    recvmsg4 => receive::<false>,
+    recvmsg6 => receive::<true>,
+    bind4 => bind::<false>,
+    bind6 => bind::<true>,
 }
 
 /// Works out where the socket really goes. A TCP connection is admitted here. A datagram is
 /// admitted as it leaves, because libc connects UDP sockets merely to compare routes.
 #[inline(always)]
-fn dial<const V6: bool>(call: Call<V6>) -> i32 {
+fn dial<const V6: bool, const CONNECTS: bool>(call: Call<V6>) -> i32 {
     let Some(tag) = maps::TAGS.get(call.socket()) else { return sys::refuse(sys::EPERM) };
     let is_tcp = call.protocol() == sys::TCP;
     let operation = if is_tcp { Operation::Connect } else { Operation::Send };
     let mut search = Search::new(tag.session, operation);
     lifecycle::give_up_address(tag);
-    sys::identify_current(&mut tag.process);
+    if !CONNECTS || maps::session(tag.session).is_none_or(|session| session.is_brokered.get() == 0)
+    {
+        sys::identify_current(&mut tag.process);
+    }
     search.event.process = tag.process;
     tag.asked = call.endpoint();
     if tag.asked.port == 0 && !is_tcp {
@@ -59,7 +62,9 @@ fn dial<const V6: bool>(call: Call<V6>) -> i32 {
 
     search.event.to = Endpoint { address: tag.asked.address.effective(), port: tag.asked.port };
     let is_api = is_tcp && tag.asked.port == 80 && admit::is_api(tag.asked.address);
-    let for_gateway = is_tcp && admit::is_inspected(&mut search.event) == 1;
+    let for_gateway = is_tcp
+        && (admit::is_inspected(&mut search.event) == 1
+            || CONNECTS && tag.asked.port != DNS_PORT && name_for_proxy(call, &mut search.event));
     let for_daemon = is_api || for_gateway || tag.asked.port == DNS_PORT;
     let mut error = if for_daemon {
         to_daemon(call.0.cast(), is_tcp, for_gateway && !is_api, &mut search.event)
@@ -122,6 +127,33 @@ fn connect(
     0
 }
 
+/// If the name is reached through the company's proxy, tells the gateway which it is by the
+/// connection's source. The gateway then judges it as the kernel would.
+#[inline(never)]
+fn name_for_proxy<const V6: bool>(call: Call<V6>, event: &mut Event) -> bool {
+    let name = admit::proxied(event) as u32;
+    if name == 0 {
+        return false;
+    }
+    let source = (PROXIED | name).to_be();
+    let family = |family: u32| {
+        u32::from_ne_bytes({
+            let [first, second] = (family as u16).to_ne_bytes();
+            [first, second, 0, 0]
+        })
+    };
+    // A `sockaddr_in6` with a mapped address, or a `sockaddr_in`.
+    let (mut address, len) = if V6 {
+        ([family(sys::AF_INET6), 0, 0, 0, 0xffff_u32.to_be(), source, 0], 28)
+    } else {
+        ([family(sys::AF_INET), source, 0, 0, 0, 0, 0], 16)
+    };
+    // This fails for a socket that is bound already. Its ClientHello or `Host` then has the name.
+    // SAFETY: the context is the kernel's, and the address is at least `len` bytes long.
+    unsafe { helper::bpf_bind(call.0, address.as_mut_ptr().cast(), len) };
+    true
+}
+
 /// Replaces a stand-in by the address that its name has now.
 #[inline(never)]
 fn to_real_address(search: &mut Search, tag: &mut Tag, is_tcp: bool) -> i32 {
@@ -141,7 +173,7 @@ fn to_real_address(search: &mut Search, tag: &mut Tag, is_tcp: bool) -> i32 {
         return sys::ENETUNREACH;
     }
     let real = route.addresses[index];
-    if event.to.address.is_v4() && !real.is_v4() {
+    if event.to.address.is_v4() && !real.is_v4() || real == Address::v4(PROXIED) {
         return sys::ENETUNREACH;
     }
     event.to.address = real;

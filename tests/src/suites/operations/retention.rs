@@ -43,10 +43,8 @@ fn other_work(node: &Node, server: &Server) {
     session.close();
 }
 
-/// A segment can go while it is being read, and the reader then asks for another try.
 fn read_log(node: &Node, args: &str) -> Reply {
-    let mut tries = std::iter::repeat_with(|| node.cli(&format!("receipts {args}")));
-    tries.find(|reply| !reply.stderr.contains("just pruned")).unwrap().ok()
+    node.cli(&format!("receipts {args}")).ok()
 }
 
 fn pruned(node: &Node) -> u64 {

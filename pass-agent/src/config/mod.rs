@@ -1,6 +1,9 @@
 //! Where things are, and the configuration file.
 
+mod proxy;
+
 use std::{
+    collections::BTreeMap,
     fs, io,
     path::{Path, PathBuf},
     sync::Arc,
@@ -16,10 +19,13 @@ use pass_common::{
     canonical::Digest,
     http::{Origin, Secret},
     mandate::{Mandate, Policy},
+    record::Mode,
     spelling::{List, Period, Size, Time},
 };
 use rustls::pki_types::{CertificateDer, pem::PemObject as _};
 use serde::Deserialize;
+
+pub use self::proxy::Proxy;
 
 /// Everything that the daemon leaves on a node.
 #[derive(Clone)]
@@ -82,6 +88,10 @@ impl Paths {
         self.run.with_added_extension("trust").join(name)
     }
 
+    pub fn ceiling(&self) -> PathBuf {
+        self.config.with_file_name("ceiling.toml")
+    }
+
     pub fn pid_file(&self) -> PathBuf {
         self.run.join("daemon.pid")
     }
@@ -118,6 +128,12 @@ pub struct Config {
     pub session_quota: Size,
     pub collector: Option<String>,
     pub default_mandate: Option<String>,
+    /// For the daemon and for `run`, where no flag names one.
+    pub mode: Mode,
+    pub group: String,
+    pub proxy: Option<Proxy>,
+    /// The mandates that each Kubernetes namespace may use.
+    pub namespaces: BTreeMap<String, List<String>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
@@ -183,6 +199,10 @@ impl Default for Config {
             session_quota: Size(10_000_000_000),
             collector: None,
             default_mandate: None,
+            mode: Mode::Full,
+            group: "pass-agent".into(),
+            proxy: None,
+            namespaces: BTreeMap::new(),
         }
     }
 }
@@ -200,13 +220,19 @@ impl Config {
         for issuer in &mut config.issuers {
             issuer.key = path.with_file_name("").join(&issuer.key);
         }
-        for file in &mut config.upstream_ca.0 {
+        if let Some(proxy) = &mut config.proxy {
+            proxy
+                .read_password(&path.with_file_name(""))
+                .with_context(|| format!("fix [proxy] in {}", path.display()))?;
+        }
+        let of_proxy = config.proxy.iter_mut().flat_map(|proxy| &mut proxy.ca);
+        for file in config.upstream_ca.0.iter_mut().chain(of_proxy) {
             *file = path.with_file_name("").join(&*file);
             let certificates =
                 CertificateDer::pem_file_iter(&*file).into_iter().flatten().flatten();
             ensure!(
                 certificates.count() > 0,
-                "upstream_ca names {}, which is not a file of certificates in PEM",
+                "{} is not a file of certificates in PEM; fix upstream_ca, or the proxy's ca",
                 file.display()
             );
         }
@@ -273,6 +299,8 @@ impl Config {
             metrics,
             log_format,
             collector,
+            mode,
+            proxy,
             ..
         } = self.clone();
         let config = Self {
@@ -286,6 +314,8 @@ impl Config {
             metrics,
             log_format,
             collector,
+            mode,
+            proxy,
             ..new.clone()
         };
         if config != new {
@@ -296,11 +326,15 @@ impl Config {
 
     /// A mandate as it is in force on this node.
     pub fn compile(&self, mut mandate: Mandate) -> Result<Policy, String> {
+        self.name_adapters(&mut mandate);
+        mandate.try_into()
+    }
+
+    pub fn name_adapters(&self, mandate: &mut Mandate) {
         mandate.name_adapters(
             &self.approved_adapters,
             self.adapters.iter().map(|adapter| &adapter.name),
         );
-        mandate.try_into()
     }
 
     /// The origin that must be inspected for a pass or rule for this to hold.
@@ -342,6 +376,21 @@ impl Config {
         origins.sort();
         origins.dedup();
         origins
+    }
+
+    /// The proxy through which a name is reached, if any.
+    pub fn proxy_for(&self, name: &str) -> Option<&Proxy> {
+        self.proxy.as_ref().filter(|proxy| !proxy.is_bypassed(name))
+    }
+
+    /// The files of the CAs that the daemon trusts besides the system's.
+    pub fn further_roots(&self) -> Vec<PathBuf> {
+        self.upstream_ca.iter().chain(self.company_ca()).cloned().collect()
+    }
+
+    /// The CA with which the proxy signs, which sessions must trust too.
+    pub fn company_ca(&self) -> Option<&PathBuf> {
+        self.proxy.as_ref()?.ca.as_ref()
     }
 
     pub fn stand_in_count(&self) -> u64 {

@@ -1,0 +1,5 @@
+use pass_tests::Test;
+
+pub fn tests() -> Vec<Test> {
+    Vec::new()
+}

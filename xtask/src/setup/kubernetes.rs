@@ -1,0 +1,3 @@
+pub fn install() -> anyhow::Result<std::path::PathBuf> {
+    anyhow::bail!("not built yet")
+}
