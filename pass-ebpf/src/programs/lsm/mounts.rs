@@ -69,13 +69,12 @@ fn rearrange() -> i32 {
 fn judge(session: Handle, is_harmless: bool) -> i32 {
     let task = sys::current_task().untyped();
     let mounts = task.follow(Field::TaskNamespaces).follow(Field::NamespacesMount);
-    match maps::session(session) {
-        Some(slot) if is_harmless && is_own(session, mounts.follow(Field::MountsUserNamespace)) => {
-            slot.has_mounted.set(1);
-            0
-        }
-        _ => forbid(session, Operation::Mount, 0),
+    if !is_harmless || !is_own(session, mounts.follow(Field::MountsUserNamespace)) {
+        return forbid(session, Operation::Mount, 0);
     }
+    let Some(slot) = maps::session(session) else { return sys::EPERM };
+    slot.has_mounted.set(1);
+    0
 }
 
 #[inline(always)]
