@@ -84,8 +84,7 @@ fn revocation_in_mid_stream(node: &Node) {
 
 fn denied_write(node: &Node) {
     heading("5. A pass for one directory allows no write beside it");
-    let (work, outside) = (guest::scratch("work"), guest::scratch("outside"));
-    fs::create_dir(&work).unwrap();
+    let (work, outside) = (directory("work"), format!("{}/notes", directory("outside")));
     show(node, &format!("run --write {work} -- touch {work}/notes {outside}")).fails();
     assert!(fs::exists(format!("{work}/notes")).unwrap() && !fs::exists(&outside).unwrap());
     println!("=> {work}/notes exists, and {outside} does not");
@@ -93,14 +92,24 @@ fn denied_write(node: &Node) {
 
 fn denied_program(node: &Node) {
     heading("6. Once programs are named, no other runs");
-    let work = guest::scratch("work");
-    fs::create_dir(&work).unwrap();
+    let work = directory("work");
     let flags = format!("--write {work} --exec touch");
     let script = format!("touch {work}/notes; rm {work}/notes");
     println!("$ pass-agent run {flags} -- sh -c '{script}'");
-    echo(node.run(&flags, &script)).fails().warns("--exec");
+    echo(node.run(&flags, &script)).fails().warns(if guest::is_under_landlock() {
+        "Permission denied"
+    } else {
+        "--exec"
+    });
     assert!(fs::exists(format!("{work}/notes")).unwrap());
     println!("=> touch ran and rm did not: {work}/notes exists");
+}
+
+/// One that any user could write.
+fn directory(stem: &str) -> String {
+    let path = guest::scratch(stem);
+    pass_tests::sh(&format!("mkdir -m 777 {path}"));
+    path
 }
 
 fn heading(text: &str) {

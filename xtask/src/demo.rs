@@ -5,22 +5,33 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use crate::setup::{self, Kernel};
-use crate::{build, vm::Vm};
+use crate::{build, sandbox, vm::Vm};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The guest's kernel
-    #[arg(long, default_value = "6.12")]
-    kernel: Kernel,
+    /// Run in full mode, in a guest with this kernel [default: here, if this machine allows it]
+    #[arg(long)]
+    kernel: Option<Kernel>,
     #[command(flatten)]
     agent: build::Agent,
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    setup::run()?;
+    setup::for_building()?;
     let (agent, tests) = (args.agent.binary()?, args.agent.companion("pass-tests")?);
-    eprintln!("Booting Linux {}", args.kernel);
-    let mut vm = Vm::new(args.kernel, [tests, "demo".into(), agent]);
+    let command = [tests.into_os_string(), "demo".into(), agent.clone().into()];
+    if args.kernel.is_none() && sandbox::works(&agent.into()) {
+        eprintln!(
+            "Running on this machine with --landlock, in namespaces that leave nothing behind"
+        );
+        let under_landlock = ["env".into(), "PASS_TESTS_LANDLOCK=1".into()];
+        let succeeded = sandbox::run(&[&under_landlock[..], &command].concat(), "", |_| {})?;
+        return Ok(if succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE });
+    }
+    setup::for_guests()?;
+    let kernel = args.kernel.unwrap_or(Kernel::Newest);
+    eprintln!("Booting Linux {kernel}");
+    let mut vm = Vm::new(kernel, command);
     vm.deadline = Some(std::time::Duration::from_secs(300));
     vm.run(|_| {})?.exit_code()
 }

@@ -12,25 +12,25 @@ use crate::host::{self, Run};
 
 /// Whether this machine can hold one. That takes root, since sudo would drop the environment.
 pub fn works(agent: &OsString) -> bool {
-    let start = "$0 --root /tmp/probe run --network-only --user nobody -- true";
+    let start = "$0 --root /tmp/probe run --landlock --user nobody -- true";
     let probe = |scratch: &tempfile::TempDir| {
         command(scratch, &["sh".into(), "-c".into(), start.into(), agent.clone()])?.read()
     };
     host::is_root() && scratch().is_ok_and(|scratch| probe(&scratch).is_ok())
 }
 
-/// Copies the command's output to ours, and shows `on_line` each line of it.
-pub fn run(words: &[OsString], mut on_line: impl FnMut(&str)) -> Result<()> {
+/// Copies the command's output to ours, and shows `on_line` each line of it. Says whether it succeeded.
+pub fn run(words: &[OsString], prefix: &str, mut on_line: impl FnMut(&str)) -> Result<bool> {
     let scratch = scratch()?;
     let mut child = command(&scratch, words)?.stdout(Stdio::piped()).spawn()?;
     for line in BufReader::new(child.stdout.take().expect("stdout is piped")).split(b'\n') {
         let line = String::from_utf8_lossy(&line?).into_owned();
-        println!("[host] {line}");
+        println!("{prefix}{line}");
         on_line(&line);
     }
     let status = child.wait()?;
     ensure!(status.code().is_some(), "the sandbox was ended ({status})");
-    Ok(())
+    Ok(status.success())
 }
 
 fn scratch() -> Result<tempfile::TempDir> {

@@ -84,31 +84,36 @@ impl<N: Node> Admin<N> {
                     admin.route(call, pid).await
                 }));
             } else if let Some(seat) = Seat::take(&guests, &stream) {
-                spawn_local(async move {
-                    (
-                        tokio::time::timeout(PATIENCE, admin.serve_guest(stream, caller.err()))
-                            .await,
-                        seat,
-                    )
-                });
+                spawn_local(tokio::time::timeout(
+                    PATIENCE,
+                    admin.serve_guest(stream, caller.err(), seat.into()),
+                ));
             }
         }
     }
 
-    async fn serve_guest(&self, stream: UnixStream, refusal: Option<String>) -> Result<()> {
+    async fn serve_guest(
+        self: Rc<Self>,
+        stream: UnixStream,
+        refusal: Option<String>,
+        seat: Rc<Seat>,
+    ) -> Result<()> {
         let (peer, groups) = (stream.peer_cred()?, account::peer_groups(stream.as_fd())?);
-        let member = self
-            .flows
-            .plan(move |planner| {
-                let group = planner.config.borrow().group.clone();
-                Caller::if_member(&group, peer, groups)
-            })
-            .await?;
+        let group = self.flows.planner.config.borrow().group.clone();
+        let member = self.flows.plan(move |_| Caller::if_member(&group, peer, groups)).await?;
         let limit = if member.is_some() { MAX_MEMBERS_BODY } else { 64 << 10 };
-        let route = async |call: Call| match (&refusal, &member) {
+        let route = async |call: Call| match (&refusal, member.clone()) {
             (Some(refusal), _) => Err(Forbidden(refusal.clone()).into()),
-            (None, Some(member)) => self.route_member(call, member).await,
             (None, None) => self.route_guest(call).await,
+            (None, Some(member)) => {
+                // Work goes on after a hang-up, so it keeps the seat until it is done.
+                let (admin, seat) = (self.clone(), seat.clone());
+                spawn_local(async move {
+                    let _seat = seat;
+                    admin.route_member(call, &member).await
+                })
+                .await?
+            }
         };
         converse(stream, limit, route).await;
         Ok(())

@@ -146,15 +146,17 @@ fn under_ceiling(
         request.observing || request.mode == Mode::NetworkOnly,
         "--observe and --network-only would pass the group's ceiling, so they take root",
     )?;
+    forbid(
+        request.mode == Mode::Landlock && planner.kernel.mode == Mode::Full,
+        "this node has full mode, which holds the group's ceiling in the kernel; leave out --landlock",
+    )?;
     let file = planner.paths.ceiling();
     forbid(
         !file.exists(),
         &format!("the group has no ceiling yet; ask the administrator to write {}", file.display()),
     )?;
-    let variables = Variables {
-        home: Some(home.clone()),
-        workspace: request.workspace.clone().map(Into::into),
-    };
+    // A member chooses the workspace, so a ceiling cannot go by it.
+    let variables = Variables { home: Some(home.clone()), workspace: None };
     let ceiling =
         mandate_file::load_ceiling(&file, &variables, &account.name, &planner.config.borrow())?;
 

@@ -29,7 +29,7 @@ pub fn temporary_directory(account: Option<&Account>) -> Result<TempDir> {
     let directory = tempfile::Builder::new()
         .prefix(crate::plan::PRIVATE_STEM)
         .permissions(std::fs::Permissions::from_mode(0o700))
-        .tempdir();
+        .tempdir_in(std::env::temp_dir().canonicalize().unwrap_or_else(|_| std::env::temp_dir()));
     let directory = directory
         .context("cannot make a temporary directory; set TMPDIR to a place that has room")?;
     std::os::unix::fs::chown(

@@ -73,7 +73,7 @@ impl Launch<'_> {
         let status = process::wait_forwarding(first, &signals, Some(early))?;
         if status == landlock::STOPPED {
             eprintln!(
-                "pass-agent: the command was killed. Under --landlock, that happens when a pass for a file, a program or a Unix socket ends"
+                "pass-agent: the command was killed. If nothing else did that, a pass for a file, a program or a Unix socket has ended"
             );
         }
         Ok((status, enclosure.finish()?))

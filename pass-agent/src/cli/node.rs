@@ -54,7 +54,12 @@ impl ConfigCommand {
         }
         let ceiling = file.with_file_name("ceiling.toml");
         if ceiling.exists() {
-            mandate_file::load_ceiling(&ceiling, &variables, "root", &config)?;
+            mandate_file::load_ceiling(
+                &ceiling,
+                &Variables { workspace: None, ..variables },
+                "root",
+                &config,
+            )?;
         }
         let adapters = config.adapters.len();
         context.output.show(&serde_json::json!({"issuers": issuers, "adapters": adapters, "mandates": mandates}), |_| {

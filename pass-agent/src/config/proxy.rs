@@ -44,9 +44,15 @@ impl Proxy {
 
     /// The value of `Proxy-Authorization`.
     pub fn authorization(&self) -> Option<String> {
-        let pair =
-            format!("{}:{}", self.user.as_ref()?, self.password.as_deref().unwrap_or_default());
-        Some(format!("Basic {}", STANDARD.encode(pair)))
+        self.token().map(|token| format!("Basic {token}"))
+    }
+
+    pub fn token(&self) -> Option<String> {
+        Some(STANDARD.encode(format!(
+            "{}:{}",
+            self.user.as_ref()?,
+            self.password.as_deref().unwrap_or_default()
+        )))
     }
 
     pub(super) fn read_password(&mut self, directory: &Path) -> Result<()> {

@@ -128,8 +128,9 @@ impl Engine {
                             self.timers.insert((now_boot_ns + SECOND, handle));
                         }
                     }
-                    if lapsed {
-                        self.notify(Notice::Cut { session });
+                    // After the renewal, so that only sockets which were refused meanwhile go.
+if lapsed {
+                        self.effects.push(Effect::Notify(Notice::Cut { session }));
                     }
                 }
             }

@@ -16,7 +16,9 @@ use crate::kernel::MAX_LEVELS;
 /// Sessions of one member, so that none takes all of the node's.
 const MAX_SESSIONS: usize = 64;
 /// Depths of the cgroup tree that stay for root's sessions, wherever members are.
-const KEPT_LEVELS: usize = 2;
+const KEPT_LEVELS: usize = 1;
+/// Depths that one member can have to themselves.
+const OWN_LEVELS: usize = 2;
 
 impl Engine {
     /// Another's session is no more to be found than one that does not exist.
@@ -80,10 +82,16 @@ impl Engine {
             .hierarchy
             .of_process(caller as i32)?
             .join(format!("pass-agent-{}-{:x}", self.node, handle.0));
+        let mut levels = self.levels();
+        let others = self.state.sessions.values().filter(|session| {
+            session.opening.account().is_none_or(|account| account.uid != member.account.uid)
+        });
+        let all = levels.len();
+        others.for_each(|session| _ = levels.remove(&session.opening.cgroup.level));
+        let max_levels = if levels.len() >= OWN_LEVELS { all } else { MAX_LEVELS - KEPT_LEVELS };
         fs::create_dir(&path)
             .with_context(|| format!("cannot create the cgroup {}", path.display()))?;
-        self.adopt_cgroup(&path, MAX_LEVELS - KEPT_LEVELS)
-            .inspect_err(|_| drop(fs::remove_dir(&path)))
+        self.adopt_cgroup(&path, max_levels).inspect_err(|_| drop(fs::remove_dir(&path)))
     }
 
     fn sessions_of(&self, uid: u32) -> impl DoubleEndedIterator<Item = &Session> {

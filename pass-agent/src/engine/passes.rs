@@ -256,7 +256,7 @@ impl Engine {
         now: Now,
     ) -> Result<(), Refusal> {
         let handle = admission.grant;
-        admission.lease.iter().try_for_each(|lease| self.check_fixed(lease))?;
+        
         let inspected = admission
             .lease
             .as_ref()
@@ -281,6 +281,7 @@ impl Engine {
                 };
                 let scope =
                     marked.map_err(|error| error.downcast().unwrap_or_else(unenforceable))?;
+                self.check_fixed(lease)?;
                 self.effects
                     .push(Effect::Install(handle, Scope { session: lease.session, ..scope }));
                 self.slots.take_next_free();

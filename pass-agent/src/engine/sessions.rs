@@ -63,7 +63,7 @@ impl Engine {
             handle,
         );
         let name = name.unwrap_or_else(|| format!("run-{:08x}", random as u32));
-        self.check_name(&name)?;
+        self.check_name(&name, member.as_ref().map(|member| member.account.uid))?;
         let binding = Binding {
             holder: Holder {
                 agent_id: Some(agent.or(mandate.actor.clone()).unwrap_or_else(|| name.clone())),
@@ -230,7 +230,7 @@ impl Engine {
         self.notify(Notice::Ended { session: handle });
     }
 
-    fn levels(&self) -> BTreeSet<u32> {
+    pub(super) fn levels(&self) -> BTreeSet<u32> {
         self.state.sessions.values().map(|session| session.opening.cgroup.level).collect()
     }
 
@@ -296,14 +296,17 @@ impl Engine {
         Ok(Handle::new(serial, slot.context("every session slot is taken")? as u32))
     }
 
-    fn check_name(&self, name: &str) -> Result<()> {
+    /// Each member has names of their own.
+    fn check_name(&self, name: &str, member: Option<u32>) -> Result<()> {
         let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
         ensure!(
             (1..=128).contains(&name.len()) && name.bytes().all(is_plain),
             "{name:?} cannot name a session; use up to 128 letters, digits, dots, dashes and underscores, as in build-7"
         );
         ensure!(
-            self.open_session_named(name).is_err(),
+            !self.state.sessions.values().any(|Session { opening, open, .. }| *open
+                && opening.name == name
+                && opening.account().map(|account| account.uid) == member),
             "a session named {name:?} is open; choose another name, or run `pass-agent session close {name}`"
         );
         Ok(())

@@ -2,10 +2,10 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
-    fs::{self, File},
-    io::{Read as _, Write as _},
-    os::unix::fs::{OpenOptionsExt as _, PermissionsExt as _},
-    path::{Path, PathBuf},
+    fs,
+    io::Write as _,
+    os::unix::fs::PermissionsExt as _,
+    path::PathBuf,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -135,9 +135,9 @@ impl Authority {
 
     fn write(&self, pem: &str) -> Result<()> {
         let (_held, directory) = sys::open_roots_directory(&self.trust.directory)?;
-        let callers = || self.trust.bundles.iter().flat_map(|path| read_bundle(path)).collect();
-        let mut usual: Vec<u8> = sys::account::act_as(self.account.as_ref(), callers)?;
-        usual.extend(self.company_ca.iter().flat_map(|path| read_bundle(path)));
+        let mut usual =
+            sys::account::act_as(self.account.as_ref(), || read_bundles(&self.trust.bundles))?;
+        usual.extend(read_bundles(&self.company_ca));
         for (name, before) in [(environment::CA, &[][..]), (environment::BUNDLE, &usual)] {
             let mut file = tempfile::NamedTempFile::new_in(&directory)?;
             file.as_file().set_permissions(fs::Permissions::from_mode(0o644))?;
@@ -149,13 +149,11 @@ impl Authority {
 }
 
 /// A member names these, so one may be anything.
-fn read_bundle(path: &Path) -> Vec<u8> {
-    let (mut text, file) = (
-        Vec::new(),
-        File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path),
-    );
-    if let Some(file) = file.ok().filter(|file| file.metadata().is_ok_and(|file| file.is_file())) {
-        let _ = file.take(4 << 20).read_to_end(&mut text);
+fn read_bundles<'a>(paths: impl IntoIterator<Item = &'a PathBuf>) -> Vec<u8> {
+    let mut text = Vec::new();
+    for path in paths {
+        let room = (4_u64 << 20).saturating_sub(text.len() as u64);
+        text.extend(sys::read_regular(path, room, nix::fcntl::ResolveFlag::RESOLVE_NO_MAGICLINKS));
         text.push(b'\n');
     }
     text

@@ -189,7 +189,10 @@ impl Exchange {
             adapter.speaks_rpc()
                 && request.decoded_by(adapter).is_ok_and(|decoded| decoded.lists_tools)
         };
-        let (listing, mask) = (adapter.filter(lists_tools), desk.secrets.mask(&route.origin));
+        // A proxy's own page can quote the request.
+        let login = gateway.dialler.forwarder(&route).and_then(|proxy| proxy.token());
+        let (listing, mask) =
+            (adapter.filter(lists_tools), desk.secrets.mask(&route.origin, login.as_deref()));
         let (must_read, client) =
             (listing.is_some() || mask.is_some(), head.extensions.remove::<OnUpgrade>());
         let mut tracker = Tracker {
@@ -202,7 +205,7 @@ impl Exchange {
             body.outbound(&watch),
             &request,
             &tracker.ticket.action,
-            &desk.secrets,
+            (route.origin.is_tls || self.door.pool.is_roots).then_some(&desk.secrets),
             must_read,
         )?;
 

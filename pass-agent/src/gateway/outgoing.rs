@@ -26,7 +26,7 @@ pub fn build(
     body: Relay,
     judged: &Request,
     granted: &Action,
-    secrets: &Secrets,
+    secrets: Option<&Secrets>,
     must_read: bool,
 ) -> Result<Outgoing> {
     let origin = &judged.line.origin;
@@ -42,7 +42,9 @@ pub fn build(
     let (mut headers, mut dropped) = (HeaderMap::with_capacity(head.headers.len() + 3), Vec::new());
     for (name, value) in &head.headers {
         let is_free = exact.is_none_or(|scope| scope.names_header(name.as_str()));
-        let filled = may_fill.then(|| secrets.fill(origin, name, value, !is_free)).flatten();
+        let filled = secrets
+            .filter(|_| may_fill)
+            .and_then(|secrets| secrets.fill(origin, name, value, !is_free));
         let plain =
             || headers::plain(name.as_str(), value.to_str().ok()?).map(HeaderValue::from_static);
         match filled.or_else(|| if is_free { Some(value.clone()) } else { plain() }) {

@@ -51,7 +51,7 @@ pub fn address<B>(proxy: &Proxy, origin: &Origin, request: &mut Request<B>) -> R
     Ok(())
 }
 
-/// A proxy's own error page can quote the request, password and all.
+/// Fails for a page of the proxy's own, so that the client is told whose it is.
 pub fn check<B>(response: &Response<B>) -> Result<()> {
     let is_own = response.status() == StatusCode::PROXY_AUTHENTICATION_REQUIRED
         || response.headers().contains_key("x-squid-error");

@@ -74,8 +74,9 @@ impl Secrets {
     }
 
     /// For the replies of a host that may have been given a secret, and could send it back.
-    pub fn mask(&self, origin: &Origin) -> Option<Mask> {
-        let values: Vec<_> = self.for_origin(origin).map(|(_, real)| &**real).collect();
+    pub fn mask(&self, origin: &Origin, another: Option<&str>) -> Option<Mask> {
+        let values: Vec<_> =
+            self.for_origin(origin).map(|(_, real)| &**real).chain(another).collect();
         (!values.is_empty()).then(|| Mask::new(&values))
     }
 

@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context as _, Result, anyhow};
+use anyhow::{Context as _, Result, anyhow, bail};
 use hyper::{
     Request, Response,
     body::Incoming,
@@ -66,6 +66,8 @@ pub struct Route {
 /// A session's connections from one network namespace.
 pub struct Pool {
     namespace: Arc<Namespace>,
+    /// Otherwise the session can be any server in it that shows no certificate.
+    pub is_roots: bool,
     account: Option<Account>,
     idle: RefCell<HashMap<Route, Vec<(Connection, Instant)>>>,
     addresses: RefCell<HashMap<(Host, bool), Found>>,
@@ -130,6 +132,7 @@ impl Dialler {
 impl Pool {
     pub fn new(namespace: Arc<Namespace>, account: Option<Account>) -> Rc<Self> {
         Rc::new(Self {
+            is_roots: namespace.is_roots(),
             namespace,
             account,
             idle: RefCell::default(),
@@ -185,10 +188,17 @@ impl Pool {
         let Some(proxy) = dialler.proxy_for(host) else {
             let addresses = self.addresses(dialler, host, route.public_only).await;
             return self
-                .dial_any(addresses.into_iter().map(|address| (address, *port).into()))
+                .dial_any(
+                    Some(&self.namespace),
+                    addresses.into_iter().map(|address| (address, *port).into()),
+                )
                 .await;
         };
-        let reach = async { self.dial_any(lookup_host(&proxy.address).await?).await };
+        if route.public_only && dialler.resolver.seems_private(&host.to_string()).await {
+            bail!("a pass for * reaches only public hosts; name {host}");
+        }
+        // A session can make a network namespace, and be the proxy's address in it.
+        let reach = async { self.dial_any(None, lookup_host(&proxy.address).await?).await };
         let mut stream = reach
             .await
             .with_context(|| format!("cannot reach the company's proxy at {}", proxy.address))?;
@@ -202,12 +212,17 @@ impl Pool {
 
     /// From the session's own network namespace, so that an address means what it does there, and as
     /// its member, so that a firewall's rules for that account hold.
-    async fn dial_any(&self, addresses: impl Iterator<Item = SocketAddr>) -> Result<TcpStream> {
+    async fn dial_any(
+        &self,
+        namespace: Option<&Namespace>,
+        addresses: impl Iterator<Item = SocketAddr>,
+    ) -> Result<TcpStream> {
         let (mut failure, account) =
             (anyhow!("the name has no address that the pass may reach"), self.account.as_ref());
         for address in addresses {
             let make = if address.is_ipv4() { TcpSocket::new_v4 } else { TcpSocket::new_v6 };
-            let socket = self.namespace.enter(|| act_as(account, make)?)?;
+            let make = || act_as(account, make)?;
+            let socket = namespace.map_or_else(make, |namespace| namespace.enter(make))?;
             match timeout(PATIENCE, socket.connect(address)).await {
                 Ok(Ok(stream)) => return Ok(stream.set_nodelay(true).map(|()| stream)?),
                 Ok(Err(error)) => failure = error.into(),

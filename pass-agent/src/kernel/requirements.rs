@@ -169,7 +169,7 @@ fn user_namespaces() -> Result<String, String> {
         Some(name) => Err(format!("{why} {name} is 0; raise it with sysctl")),
         None if is_set("kernel.apparmor_restrict_unprivileged_userns", "1") && !has_profile => {
             Err(format!(
-                "{why} AppArmor restricts user namespaces; copy the package's examples/apparmor to /etc/apparmor.d/pass-agent, and load it with `apparmor_parser -r`"
+                "{why} AppArmor restricts user namespaces; copy the package's share/pass-agent/apparmor to /etc/apparmor.d/pass-agent, and load it with `apparmor_parser -r`"
             ))
         }
         None => Ok("available, for --landlock without sudo".into()),

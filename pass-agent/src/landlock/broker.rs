@@ -127,8 +127,11 @@ impl Broker {
             Some(name @ [0, rest @ ..]) => {
                 let target = PathBuf::from(OsStr::from_bytes(&[b"@", rest].concat()));
                 let is_granted = self.granted().any(|granted| granted == target.as_os_str());
-                self.admit(&target, is_granted, |server| server.name == name)
-                    .and_then(|()| as_given())
+                self.admit(&target, is_granted, |server| {
+                    server.name == name
+                        && SockRef::from(&socket).r#type().is_ok_and(|kind| kind == server.kind)
+                })
+                .and_then(|()| as_given())
             }
             Some(name @ [_, ..]) => {
                 let name = name.split(|byte| *byte == 0).next().unwrap_or_default();

@@ -9,6 +9,7 @@ use std::{
 use anyhow::{Context as _, Result};
 use libc::*;
 use nix::sys::socket::{self, ControlMessage, ControlMessageOwned, MsgFlags};
+use pass_common::abi::{GROUP_JOINS, SNAPSHOT_IOCTLS, TERMINAL_IOCTLS};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen,
     SeccompCmpOp::{self, Eq, MaskedEq, Ne},
@@ -87,27 +88,21 @@ fn cases(Coverage { has_signals }: Coverage) -> Vec<(c_long, Vec<Condition>)> {
     {
         cases.push((call, vec![(0, Eq, AF_UNIX), (1, MaskedEq(0xf), kind)]));
     }
-    // Joining a group makes the kernel itself send packets.
-    for (level, options) in [
-        (
-            IPPROTO_IP,
-            [
-                IP_ADD_MEMBERSHIP,
-                IP_ADD_SOURCE_MEMBERSHIP,
-                MCAST_JOIN_GROUP,
-                MCAST_JOIN_SOURCE_GROUP,
-            ],
-        ),
-        (
-            IPPROTO_IPV6,
-            [IPV6_ADD_MEMBERSHIP, IPV6_JOIN_ANYCAST, MCAST_JOIN_GROUP, MCAST_JOIN_SOURCE_GROUP],
-        ),
-    ] {
-        cases.extend(options.map(|option| (SYS_setsockopt, vec![(1, Eq, level), (2, Eq, option)])));
+    for (level, names) in GROUP_JOINS {
+        cases.extend(
+            names.map(|name| {
+                (SYS_setsockopt, vec![(1, Eq, level as c_int), (2, Eq, name as c_int)])
+            }),
+        );
     }
+    cases.extend(TERMINAL_IOCTLS.map(|request| (SYS_ioctl, vec![(1, Eq, request as c_int)])));
     cases.extend(
-        [TIOCSTI, TIOCLINUX, TIOCCONS, TIOCSETD]
-            .map(|request| (SYS_ioctl, vec![(1, Eq, request as c_int)])),
+        SNAPSHOT_IOCTLS.map(|request| (SYS_ioctl, vec![(1, MaskedEq(0xffff), request as c_int)])),
+    );
+    // The keeper covers a replaced file in one mount namespace only.
+    cases.extend(
+        [SYS_clone, SYS_unshare]
+            .map(|call| (call, vec![(0, MaskedEq(CLONE_NEWNS as u64), CLONE_NEWNS)])),
     );
 
     // The caller's process group reaches beyond the PID namespace.

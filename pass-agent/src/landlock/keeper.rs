@@ -5,8 +5,10 @@ use std::{collections::HashSet, os::fd::AsFd as _, path::Path};
 
 use anyhow::{Context as _, Result};
 use nix::{
+    fcntl::{AT_FDCWD, AtFlags},
     poll::{PollFd, PollFlags, PollTimeout, poll},
     sys::inotify::{AddWatchFlags, InitFlags, Inotify},
+    unistd::{AccessFlags, faccessat},
 };
 
 use super::{
@@ -66,36 +68,41 @@ pub fn keep(enclosure: &Enclosure) -> Result<()> {
 /// Renames each protected name that has appeared where the session can write. Nothing tells who
 /// made it, so nothing is deleted.
 pub fn set_aside(enclosure: &Enclosure) -> Result<()> {
+    let mut outcome = Ok(());
     for (path, layer) in &enclosure.layers.layers {
         let Some(first) = layer.absent_from.as_ref().filter(|_| is_sessions_to_make(layer)) else {
             continue;
         };
         let mut way: Vec<_> = path.ancestors().take_while(|name| name.starts_with(first)).collect();
         way.reverse();
-        // A directory that cannot be searched could hold the name, and a link could lead to it.
-        let is_suspect = |name: &&Path| match name.symlink_metadata() {
-            Ok(file) => {
-                name == path || file.is_symlink() || file.is_dir() && !name.join(".").is_dir()
-            }
-            Err(_) => false,
+        // A link could lead to the name, and a directory that is closed to us could hold it.
+        let is_closed = |name: &Path| {
+            faccessat(AT_FDCWD, name, AccessFlags::W_OK | AccessFlags::X_OK, AtFlags::AT_EACCESS)
+                .is_err()
         };
-        if let Some(name) = way.into_iter().find(is_suspect) {
-            let aside = name.with_added_extension(format!(
-                "set-aside-{:08x}",
-                u32::from_ne_bytes(sys::random())
-            ));
-            match std::fs::rename(name, &aside) {
-                Err(error) if error.kind() == std::io::ErrorKind::NotFound => continue,
-                renamed => renamed.with_context(|| format!("{} is protected, and cannot be set aside; look at it before anything runs it", name.display()))?,
+        let is_suspect = |name: &&Path| {
+            name.symlink_metadata().is_ok_and(|file| {
+                name == path || file.is_symlink() || file.is_dir() && is_closed(name)
+            })
+        };
+        let Some(name) = way.into_iter().find(is_suspect) else { continue };
+        let aside = name
+            .with_added_extension(format!("set-aside-{:08x}", u32::from_ne_bytes(sys::random())));
+        match std::fs::rename(name, &aside) {
+            Ok(()) => {
+                let detail = format!(
+                    "the name is protected, so it was renamed to {}",
+                    aside.file_name().unwrap_or_default().display()
+                );
+                enclosure.refusals.note("create", name, Some(detail), None);
             }
-            let detail = format!(
-                "the name is protected, so it was renamed to {}",
-                aside.file_name().unwrap_or_default().display()
-            );
-            enclosure.refusals.note("create", name, Some(detail), None);
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
+            Err(error) => {
+                outcome = Err(error).with_context(|| format!("{} is protected, and cannot be set aside; look at it before anything runs it", name.display()));
+            }
         }
     }
-    Ok(())
+    outcome
 }
 
 fn is_protection(layer: &Layer) -> bool {

@@ -96,11 +96,7 @@ impl Layers {
                         wishes.protect(&mount.point, Mark::NO_WRITE);
                     }
                 }
-                let is_private = path.file_name().is_some_and(|name| {
-                    name.as_encoded_bytes().starts_with(plan::PRIVATE_STEM.as_bytes())
-                }) && fs::read_dir(&path)
-                    .is_ok_and(|mut entries| entries.next().is_none());
-                if path.is_dir() && !is_private {
+                if path.is_dir() && !plan::is_private_directory(&path) {
                     plan::protect_projects(&mut wishes, &path);
                 }
             }

@@ -150,7 +150,6 @@ impl Enclosure {
             {
                 eprintln!("pass-agent: {}", crate::text::for_terminal(&format!("{error:#}")));
             }
-            let _ = signal::kill(Pid::from_raw(-1), Signal::SIGKILL);
             std::process::exit(STOPPED.into())
         })?;
         Ok(())
@@ -177,7 +176,7 @@ impl Enclosure {
             let deadline = read()?;
             sleep_until(deadline);
             // After the machine's sleep, the daemon has had no time to renew yet.
-            if sys::boot_ns() > deadline.saturating_add(SECOND) && read()? == deadline {
+            if sys::boot_ns() > deadline.saturating_add(SECOND) {
                 sleep_until(sys::boot_ns() + 2 * SECOND);
             }
             if read()? <= sys::boot_ns() {

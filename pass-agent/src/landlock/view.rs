@@ -3,13 +3,15 @@
 
 use std::{
     fs,
-    io::{self, IsTerminal as _},
-    os::unix::fs::{DirBuilderExt as _, OpenOptionsExt as _, symlink},
+    io::{self, IsTerminal as _, Seek as _},
+    os::fd::AsFd as _,
+    os::unix::fs::{DirBuilderExt as _, MetadataExt as _, OpenOptionsExt as _, symlink},
     path::Path,
 };
 
 use anyhow::{Context as _, Result};
 use nix::{
+    fcntl::{FcntlArg, fcntl},
     mount::{MsFlags, mount},
     sys::stat::{Mode, umask},
 };
@@ -38,6 +40,7 @@ const SEALED: u64 = READ_ONLY | NO_SET_ID | NO_DEVICES;
 pub fn build(Layers { layers, pinned, without_programs }: &Layers) -> Result<()> {
     let (here, callers_mask) = (std::env::current_dir()?, umask(Mode::empty()));
     mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>)?;
+    seal_input().context("cannot take standard input over; pipe it through cat")?;
     let present = || layers.iter().filter(|(_, layer)| layer.absent_from.is_none());
     let at = |path: &Path| format!("at {}", path.display());
 
@@ -96,6 +99,22 @@ pub fn build(Layers { layers, pinned, without_programs }: &Layers) -> Result<()>
     umask(callers_mask);
     std::env::set_current_dir(&here)
         .with_context(|| format!("{} is protected; start somewhere else", here.display()))
+}
+
+/// A file that is standard input lies on the host's own mount, where its owner could change it.
+fn seal_input() -> io::Result<()> {
+    let mut given = fs::File::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let (file, path) = (given.metadata()?, sys::by_descriptor(&given).read_link()?);
+    let is_only_read = fcntl(&given, FcntlArg::F_GETFL)? & libc::O_ACCMODE == libc::O_RDONLY;
+    if file.is_file()
+        && is_only_read
+        && path.metadata().is_ok_and(|named| (named.dev(), named.ino()) == (file.dev(), file.ino()))
+    {
+        let mut sealed = Subtree::copy(&path, SEALED)?.open()?;
+        sealed.seek(io::SeekFrom::Start(given.stream_position()?))?;
+        nix::unistd::dup2_stdin(sealed)?;
+    }
+    Ok(())
 }
 
 /// Makes a path read-only or hides it, if it exists.

@@ -8,16 +8,15 @@ use pass_common::{action::Action, record::Member};
 /// How the name of a command's private directory starts.
 pub const PRIVATE_STEM: &str = "pass-agent-";
 
+/// Whether this is such a directory, as `run` has just made it.
+pub fn is_private_directory(path: &Path) -> bool {
+    path.file_name()
+        .is_some_and(|name| name.as_encoded_bytes().starts_with(PRIVATE_STEM.as_bytes()))
+        && fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_none())
+}
+
 /// Only what `run` itself would ask for. Call it with the member's rights.
 pub fn base(member: &Member, runner: u32, asked: &[Action]) -> Result<Vec<Action>> {
-    let is_private = |path: &Path| {
-        path.file_name()
-            .is_some_and(|name| name.as_encoded_bytes().starts_with(PRIVATE_STEM.as_bytes()))
-            && path
-                .symlink_metadata()
-                .is_ok_and(|file| file.is_dir() && file.uid() == member.account.uid)
-            && fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_none())
-    };
     let identity = |path: &str| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
     let is_stream = |path: &str| {
         // The link's mode says whether the descriptor is open for writing.
@@ -28,7 +27,12 @@ pub fn base(member: &Member, runner: u32, asked: &[Action]) -> Result<Vec<Action
     };
     for action in asked {
         let is_usual = match action {
-            Action::Write(path) => is_private(Path::new(path.as_str())),
+            Action::Write(path) => {
+                path.prefix().is_none()
+                    && is_private_directory(Path::new(path.as_str()))
+                    && fs::symlink_metadata(path.as_str())
+                        .is_ok_and(|file| file.uid() == member.account.uid)
+            }
             Action::Stream(path) => is_stream(path.as_str()),
             action => matches!(action, Action::Exec(_)),
         };

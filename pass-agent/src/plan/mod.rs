@@ -30,7 +30,7 @@ use tokio::sync::watch;
 
 use self::marker::Marker;
 pub use self::{
-    member::PRIVATE_STEM,
+    member::{PRIVATE_STEM, is_private_directory},
     project::{may_name_settings, protect_projects},
     protected::{Guard, MAX_ENTRIES, is_listed_as_protected, protect_daemon, protect_defaults},
     session::{Footing, MandatePlan, PlannedGrant, Source, Trees, protected_scopes},
@@ -100,7 +100,10 @@ impl Planner {
         footing.within(|| self.inspect_here(footing.session, footing.mode, action))
     }
 
-    fn plan_here(&self, Subject { session, mode, action, is_base, .. }: &Subject) -> Result<Plan> {
+    fn plan_here(
+        &self,
+        Subject { session, mode, action, is_base, account, .. }: &Subject,
+    ) -> Result<Plan> {
         let flag = action.flag().0;
         ensure!(
             *mode != Mode::NetworkOnly || action.is_metered(),
@@ -109,7 +112,7 @@ impl Planner {
         let (mut marker, insight) =
             (Marker::new(&self.kernel), self.inspect_here(*session, *mode, action)?);
         if insight.has_symlink
-            && !is_base
+            && (!is_base || account.is_some())
             && let Action::Read(path) | Action::Write(path) = action
         {
             // An earlier session could have planted the link, to lead this pass elsewhere.

@@ -64,6 +64,10 @@ fn checked_version(
     expected: &Digest,
 ) -> Result<u64> {
     let (file, shown) = (File::open(&place.path)?, place.path.display());
+    ensure!(
+        file.metadata()?.len() <= 4 << 30,
+        "a pass can bind the content of a program of 4 GiB at most"
+    );
     let key = kernel.identify_open(&file)?.key;
     let verify = || -> Result<u64> {
         let changed =

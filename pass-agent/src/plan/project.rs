@@ -3,14 +3,7 @@
 //! The kernel itself knows `.envrc` and the inside of `.git` at any depth. This adds what takes a
 //! look at the tree.
 
-use std::{
-    collections::VecDeque,
-    ffi::OsStr,
-    fs::{self, File},
-    io::Read as _,
-    os::unix::fs::OpenOptionsExt as _,
-    path::Path,
-};
+use std::{collections::VecDeque, ffi::OsStr, fs, path::Path};
 
 use pass_common::abi::Mark;
 
@@ -128,10 +121,7 @@ fn git_directories(checkout: &Path) -> [std::path::PathBuf; 2] {
 
 /// An earlier session may have left anything here, such as a pipe.
 fn read(path: &Path) -> String {
-    let mut bytes = Vec::new();
-    if path.is_file() {
-        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
-        let _ = file.and_then(|file| file.take(1 << 20).read_to_end(&mut bytes));
-    }
+    let bytes =
+        crate::sys::read_regular(path, 1 << 20, nix::fcntl::ResolveFlag::RESOLVE_NO_MAGICLINKS);
     String::from_utf8_lossy(&bytes).into()
 }

@@ -158,6 +158,18 @@ impl Resolver {
         self.config.proxy_for(name).filter(|_| self.hosts.borrow().addresses(name).is_empty())
     }
 
+    /// As far as can be told of a name that only the proxy may be able to look up.
+    pub async fn seems_private(&self, name: &str) -> bool {
+        let found = || async {
+            tokio::time::timeout(Duration::from_secs(1), self.look_up(name, true))
+                .await
+                .ok()
+                .flatten()
+        };
+        !name.contains('.')
+            || found().await.is_some_and(|(all, public, _)| public.is_empty() && !all.is_empty())
+    }
+
     /// The name that a session's stand-in of this index is for.
     pub fn name(&self, session: Handle, index: u32) -> Option<Host> {
         self.book(session)?.borrow().name(index)?.parse().ok()

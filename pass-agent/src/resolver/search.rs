@@ -3,7 +3,9 @@
 //! A client with `ndots:5` asks for `api.example.com.cluster.test` before `api.example.com`, and
 //! takes the first answer. A stand-in for the first would hide the name that it means.
 
-use std::{fs::File, io::Read as _, os::unix::fs::OpenOptionsExt as _, path::Path};
+use std::path::Path;
+
+use nix::fcntl::ResolveFlag;
 
 use super::book::Book;
 
@@ -17,19 +19,16 @@ impl SearchList {
     /// Joins the lists in these resolv.conf files. An agent may have written one, or made it a pipe.
     pub fn read(paths: &[&Path]) -> Self {
         let mut list = Self { suffixes: Vec::new(), ndots: 1 };
-        for path in paths.iter().filter(|path| path.is_file()) {
-            let mut bytes = Vec::new();
-            let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
-            if file.and_then(|file| file.take(16 << 10).read_to_end(&mut bytes)).is_ok() {
-                let (config, _) = resolv_conf::Config::parse_with_errors(&bytes);
-                let domains = config
-                    .get_last_search_or_domain()
-                    .map(|domain| domain.trim_matches('.').to_ascii_lowercase());
-                list.suffixes.extend(
-                    domains.filter(|domain| !domain.is_empty()).map(|domain| format!(".{domain}")),
-                );
-                list.ndots = list.ndots.max(config.ndots as usize);
-            }
+        for path in paths {
+            let bytes = crate::sys::read_regular(path, 16 << 10, ResolveFlag::empty());
+            let (config, _) = resolv_conf::Config::parse_with_errors(&bytes);
+            let domains = config
+                .get_last_search_or_domain()
+                .map(|domain| domain.trim_matches('.').to_ascii_lowercase());
+            list.suffixes.extend(
+                domains.filter(|domain| !domain.is_empty()).map(|domain| format!(".{domain}")),
+            );
+            list.ndots = list.ndots.max(config.ndots as usize);
         }
         list
     }

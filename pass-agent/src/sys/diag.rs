@@ -44,6 +44,8 @@ pub struct Connection {
 pub struct Server {
     /// The socket's own, as `fstat` gives it.
     pub inode: u32,
+    /// Each kind has abstract names of its own.
+    pub kind: Type,
     /// An abstract one starts with a NUL.
     pub name: Vec<u8>,
     /// The inode and the device of its file.
@@ -127,6 +129,7 @@ impl Diag {
             found.extend(
                 reply.split_at_checked(16).map(|(socket, attributes)| Server {
                     inode: pod_read_unaligned(&socket[4..8]),
+                    kind: i32::from(socket[1]).into(),
                     name: find(attributes, 0).unwrap_or_default().into(),
                     file: find(attributes, 1)
                         .and_then(|file| bytemuck::try_pod_read_unaligned(file).ok()),

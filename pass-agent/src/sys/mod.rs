@@ -11,7 +11,7 @@ pub mod seccomp;
 pub mod subtree;
 
 use std::{
-    io::{BufRead as _, BufReader},
+    io::{BufRead as _, BufReader, Read as _},
     os::fd::{AsFd, AsRawFd},
 };
 
@@ -108,4 +108,31 @@ pub fn open_roots_directory(
 /// The path by which this process reaches one of its descriptors.
 pub fn by_descriptor(file: &impl AsFd) -> std::path::PathBuf {
     format!("/proc/self/fd/{}", file.as_fd().as_raw_fd()).into()
+}
+
+/// Up to `limit` bytes of a file that someone else has named. That could be a pipe, or lead through
+/// /proc to what we have open. What is not a regular file on a disk gives nothing.
+pub fn read_regular(
+    path: &std::path::Path,
+    limit: u64,
+    resolve: nix::fcntl::ResolveFlag,
+) -> Vec<u8> {
+    use nix::{
+        fcntl::{AT_FDCWD, OFlag, OpenHow, openat2},
+        sys::statfs::{PROC_SUPER_MAGIC, fstatfs},
+    };
+    let flags = OFlag::O_RDONLY | OFlag::O_NONBLOCK | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
+    let file = path
+        .is_file()
+        .then(|| openat2(AT_FDCWD, path, OpenHow::new().flags(flags).resolve(resolve)).ok())
+        .flatten();
+    let is_regular = |file: &std::fs::File| {
+        file.metadata().is_ok_and(|file| file.is_file())
+            && fstatfs(file).is_ok_and(|place| place.filesystem_type() != PROC_SUPER_MAGIC)
+    };
+    let mut bytes = Vec::new();
+    if let Some(file) = file.map(std::fs::File::from).filter(is_regular) {
+        let _ = file.take(limit).read_to_end(&mut bytes);
+    }
+    bytes
 }

@@ -3,7 +3,10 @@
 use std::{
     fs::File,
     io,
-    os::{fd::AsRawFd as _, unix::fs::MetadataExt as _},
+    os::{
+        fd::{AsRawFd as _, FromRawFd as _},
+        unix::fs::MetadataExt as _,
+    },
 };
 
 use nix::sched::{CloneFlags, setns};
@@ -23,6 +26,22 @@ impl Namespace {
         let file = File::open(format!("/proc/{id}/ns/net"))?;
         let inode = file.metadata()?.ino();
         Ok(Self { file, inode, is_ours: inode == std::fs::metadata("/proc/self/ns/net")?.ino() })
+    }
+
+    /// Whether only root can have given it its addresses.
+    pub fn is_roots(&self) -> bool {
+        const GET_OWNER: u32 = 0xb701;
+        self.is_ours || {
+            // SAFETY: takes no pointer, and nothing else owns the descriptor that it returns.
+            let owner = unsafe {
+                nix::Error::result(libc::ioctl(self.file.as_raw_fd(), GET_OWNER as _))
+                    .map(|owner| File::from_raw_fd(owner))
+            };
+            let inode = |file: io::Result<std::fs::Metadata>| file.ok().map(|file| file.ino());
+            owner.is_ok_and(|owner| {
+                inode(owner.metadata()) == inode(std::fs::metadata("/proc/self/ns/user"))
+            })
+        }
     }
 
     /// Runs `make` inside the namespace. Sockets that it makes stay there.

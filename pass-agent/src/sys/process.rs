@@ -98,10 +98,11 @@ pub fn wait_forwarding(
             sources.map(|source| PollFd::new(source, PollFlags::POLLIN)).collect();
         let _ = poll(&mut sources, PollTimeout::NONE);
         let mut status = [0];
-        if sources.get(1).is_some_and(|early| early.any() == Some(true))
-            && early.take().is_some_and(|mut early| early.read_exact(&mut status).is_ok())
-        {
-            return Ok(status[0]);
+        if sources.get(1).is_some_and(|early| early.any() == Some(true)) {
+            match early.as_mut().map(|early| early.read_exact(&mut status)) {
+                Some(Ok(())) => return Ok(status[0]),
+                _ => early = None,
+            }
         }
         if let Ok(Some(info)) = incoming.read_signal()
             && info.ssi_code <= 0

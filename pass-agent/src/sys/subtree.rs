@@ -46,6 +46,11 @@ impl Subtree {
             .is_ok_and(|file| file.st_mode & libc::S_IFMT == libc::S_IFDIR)
     }
 
+    /// For reading.
+    pub fn open(&self) -> io::Result<std::fs::File> {
+        std::fs::File::open(super::by_descriptor(&self.0))
+    }
+
     pub fn attach(self, point: &Path) -> io::Result<()> {
         const FROM_DESCRIPTOR: u32 = 4;
         // SAFETY: both paths are C strings.

@@ -5,11 +5,12 @@
 mod event;
 mod fields;
 mod files;
+mod forbidden;
 mod net;
 
 use bytemuck::{Pod, Zeroable};
 
-pub use self::{event::*, fields::*, files::*, net::*};
+pub use self::{event::*, fields::*, files::*, forbidden::*, net::*};
 pub use crate::word::Word;
 
 /// Raise this whenever the meaning of anything in a map changes.
@@ -114,7 +115,7 @@ pub struct Session {
     pub repeats: [Word; 16],
     /// Non-zero once it has mapped a file for writing.
     pub has_mapped: Word,
-    /// Non-zero once it has changed a mount namespace of its own, in which a path proves nothing.
+    /// Non-zero once it has made a user namespace, in which it can give a file any path.
     pub has_mounted: Word,
     /// Its shared-memory files and checkouts in the `OWNERS` map.
     pub owned: Word,

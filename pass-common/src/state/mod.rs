@@ -82,11 +82,14 @@ pub struct Metrics {
 }
 
 impl State {
-    /// Finds a session by its id, or else the newest one of that name.
+    /// Finds a session by its id, or else the newest one of that name. Root's go before members'.
     pub fn session(&self, name_or_id: &str) -> Option<(Handle, &Session)> {
         let by_id = handle_of(name_or_id).and_then(|handle| self.sessions.get_key_value(&handle));
-        let by_name =
-            || self.sessions.iter().rfind(|(_, session)| session.opening.name == name_or_id);
+        let by_name = || {
+            let named =
+                self.sessions.iter().filter(|(_, session)| session.opening.name == name_or_id);
+            named.max_by_key(|(_, session)| session.opening.member.is_none())
+        };
         let found = by_id.filter(|(_, session)| &*session.id == name_or_id).or_else(by_name);
         found.map(|(handle, session)| (*handle, session))
     }

@@ -18,6 +18,7 @@ pub const TESTS: &str = "/tmp/pass-tests/pass-tests";
 pub const DISK: &str = "/run/disk";
 
 pub(crate) const HOME: &str = "/tmp/pass-tests";
+pub(crate) const LANDLOCK: &str = "PASS_TESTS_LANDLOCK";
 const NOTEBOOK: &str = "/dev/vdb";
 
 /// Readies a fresh guest, and refuses to go on anywhere else.
@@ -27,6 +28,8 @@ pub fn prepare(agent: &str) {
     // Copies start faster, and do not change when the host rebuilds.
     fs::copy(agent, AGENT).unwrap_or_else(|error| panic!("cannot copy {agent}: {error}"));
     fs::copy(env::current_exe().unwrap(), TESTS).unwrap();
+    // Sessions that run as another user must reach the tools in root's home.
+    sh("chmod o+rx ~root");
     // Lets every group make ping sockets, as systemd does.
     fs::write("/proc/sys/net/ipv4/ping_group_range", "0 2147483647").unwrap();
     Cgroup::for_process(process::id()).enter();
@@ -35,6 +38,11 @@ pub fn prepare(agent: &str) {
 /// Whether this is the host's kernel, behind namespaces. Daemons then run with `--network-only`.
 pub fn is_sandbox() -> bool {
     fs::exists("/run/pass-sandbox").unwrap()
+}
+
+/// Whether the test is registered `.under_landlock()`, or this is the demo on the host.
+pub fn is_under_landlock() -> bool {
+    env::var_os(LANDLOCK).is_some()
 }
 
 /// Whether the test is registered `.under_systemd()`.

@@ -133,13 +133,18 @@ impl Node {
         let mut command = Command::new(&self.program);
         let mut words = args.split_whitespace();
         command.args(&self.root_option).args(words.next());
-        if guest::is_sandbox() {
-            match args.split_whitespace().next() {
-                Some("daemon") => command.arg("--network-only"),
-                Some("run") => command.args(["--network-only", "--user", "nobody"]),
-                _ => &mut command,
-            };
-        }
+        let names_mode = args.contains("--landlock") || args.contains("--network-only");
+        let mode = match (names_mode, guest::is_under_landlock(), guest::is_sandbox()) {
+            (false, true, _) => Some("--landlock"),
+            (false, _, true) => Some("--network-only"),
+            _ => None,
+        };
+        match (args.split_whitespace().next(), mode) {
+            (Some("daemon"), Some(mode)) => command.arg(mode),
+            (Some("run"), Some(mode)) if args.contains("--user") => command.arg(mode),
+            (Some("run"), Some(mode)) => command.args([mode, "--user", "nobody"]),
+            _ => &mut command,
+        };
         command.args(words);
         command
     }

@@ -21,6 +21,7 @@ pub struct Test {
     alone: bool,
     kernels: &'static str,
     on_demand: bool,
+    is_under_landlock: bool,
     /// What xtask fetches or builds first.
     needs: Vec<&'static str>,
 }
@@ -56,7 +57,7 @@ pub fn arm64_script(name: &'static str) -> Test {
 impl Test {
     fn new(name: &'static str, body: Box<dyn Fn() + Sync>) -> Self {
         let (boot, deadline, needs) = (Boot::Standard, Duration::from_secs(150), Vec::new());
-        Self { name, body, boot, deadline, alone: false, kernels: "each", on_demand: false, needs }
+        Self { name, body, boot, deadline, alone: false, kernels: "each", on_demand: false, is_under_landlock: false, needs }
     }
 
     /// Replaces the default deadline of 150 seconds.
@@ -88,6 +89,13 @@ impl Test {
     /// Runs in a guest booted without `bpf` in `lsm=`.
     pub fn without_bpf_lsm(self) -> Self {
         Self { boot: Boot::NoBpfLsm, ..self }
+    }
+
+    /// The same test under another name, in a guest without BPF LSM. There its daemons and `run`
+    /// get `--landlock`, and `session open` gets `--network-only`.
+    pub fn under_landlock(self) -> Self {
+        let name = format!("landlock::{}", self.name).leak();
+        Self { name, kernels: "each", is_under_landlock: true, ..self.without_bpf_lsm() }
     }
 
     /// Runs in a guest whose first process is systemd.
@@ -187,6 +195,7 @@ fn supervise(test: &Test, phase: Phase) -> bool {
     let started = Instant::now();
     let mut child = Command::new(guest::TESTS)
         .args([verb, test.name])
+        .envs(test.is_under_landlock.then_some((guest::LANDLOCK, "1")))
         .current_dir(guest::HOME)
         .stdout(log.try_clone().unwrap())
         .stderr(log)

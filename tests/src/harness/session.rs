@@ -27,7 +27,8 @@ impl Session {
         let (name, cgroup) = (name.into(), Cgroup::create());
         let session = Self { name, cgroup, root_option: root_option.into() };
         let (name, path) = (&session.name, &session.cgroup.path);
-        session.cli(&format!("session open {name} --cgroup {path} {grants}")).ok();
+        let mode = if guest::is_under_landlock() { "--network-only" } else { "" };
+        session.cli(&format!("session open {name} --cgroup {path} {mode} {grants}")).ok();
         session
     }
 

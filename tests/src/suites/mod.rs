@@ -7,6 +7,7 @@ mod gate;
 mod gateway;
 mod harness;
 mod kubernetes;
+mod landlock;
 pub mod names;
 mod operations;
 mod packages;
@@ -27,6 +28,7 @@ pub fn all() -> Vec<Test> {
         operations::tests(),
         packages::tests(),
         everyday::tests(),
+        landlock::tests(),
         profiles::tests(),
         kubernetes::tests(),
         soak::tests(),

@@ -16,6 +16,7 @@ pub fn deb(usr: &Path, arch: Arch, out: &Path) -> Result<PathBuf> {
     let root = scratch.path();
     copy(usr, &root.join("usr"))?;
     copy(&usr.join(tree::CONFIG), &root.join("etc/pass-agent/config.toml"))?;
+    copy(&usr.join(tree::CEILING), &root.join("etc/pass-agent/ceiling.toml"))?;
     fs::create_dir(root.join("etc/pass-agent/mandates"))?;
     let size = shell(root, "du --summarize --apparent-size -k . | cut -f1").read()?;
 
@@ -37,7 +38,7 @@ pub fn tarball(usr: &Path, arch: Arch, out: &Path) -> Result<PathBuf> {
     let name = format!("pass-agent-{VERSION}-{}-linux", arch.machine());
     let prefix = scratch.path().join(&name);
     copy(usr, &prefix)?;
-    for file in [tree::UNIT, tree::CONFIG] {
+    for file in [tree::UNIT, tree::SLEEP_UNIT, tree::CONFIG, tree::CEILING] {
         substitute(&prefix.join(file), &[("/usr/", "/usr/local/")])?;
     }
     let zsh = prefix.join("share/zsh");

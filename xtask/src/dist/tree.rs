@@ -12,13 +12,18 @@ use crate::arch::Arch;
 use crate::host::{self, Run};
 
 pub const UNIT: &str = "lib/systemd/system/pass-agent.service";
+pub const SLEEP_UNIT: &str = "lib/systemd/system/pass-agent-sleep.service";
+pub const CEILING: &str = "share/doc/pass-agent/examples/ceiling.toml";
 pub const CONFIG: &str = "share/doc/pass-agent/examples/config.toml";
 
 /// From the workspace. The pages keep their places, so that their links work.
-const COPIED: [(&str, &str); 9] = [
+const COPIED: [(&str, &str); 12] = [
     ("packaging/pass-agent.service", UNIT),
     ("examples", "share/doc/pass-agent/examples"),
     ("packaging/config.toml", CONFIG),
+    ("packaging/ceiling.toml", CEILING),
+    ("packaging/pass-agent-sleep.service", SLEEP_UNIT),
+    ("packaging/apparmor", "share/pass-agent/apparmor"),
     ("packaging/alerts.yml", "share/doc/pass-agent/examples/alerts.yml"),
     ("docs", "share/doc/pass-agent/docs"),
     ("README.md", "share/doc/pass-agent/README.md"),

@@ -44,9 +44,11 @@ pub fn run(args: &Args, tally: &mut Tally) -> Result<()> {
     let is_on_host =
         args.kernel.is_none() && !anywhere.is_empty() && sandbox::works(&agent.clone().into());
     if is_on_host {
-        println!("\nThis machine's kernel, with --network-only");
+        println!("\nThis machine's kernel, without BPF LSM");
         let command = command(&tests, "run", &agent, &anywhere);
-        judge("this machine", &anywhere, tally, |on_line| sandbox::run(&command, on_line));
+        judge("this machine", &anywhere, tally, |on_line| {
+            sandbox::run(&command, "[host] ", on_line).map(drop)
+        });
     }
 
     // Tests that get only one kernel are dealt out in turn, by their place in the plan.

@@ -257,15 +257,9 @@ fn keep_writing(handle: Handle, file: Kernel, maps_it: bool) -> i32 {
 
 #[inline(always)]
 fn ioctl(arguments: &Arguments) -> i32 {
-    const TIOCSTI: u32 = 0x5412;
-    const TIOCLINUX: u32 = 0x541c;
-    const TIOCCONS: u32 = 0x541d;
-    const TIOCSETD: u32 = 0x5423;
     const TIOCSPTLCK: u32 = 0x4004_5431;
     const FIEMAP: u32 = 0xc020_660b;
     const SET_ENCRYPTION_POLICY: u32 = 0x800c_6613;
-    /// btrfs makes, removes and sends snapshots, whose files no mark would reach.
-    const SNAPSHOTS: [u32; 5] = [0x9401, 0x940f, 0x9417, 0x9426, 0x943f];
     const PTMX: u32 = 5 << 20 | 2;
     let (file, command) = (arguments.pointer(0), arguments.number(1));
     let inode: Kernel = file.get(Field::FileInode);
@@ -286,9 +280,9 @@ fn ioctl(arguments: &Arguments) -> i32 {
         || command >> 8 & 0xff == u32::from(b'T')
         || command <= 2
         || command == FIEMAP;
-    if matches!(command, TIOCSTI | TIOCLINUX | TIOCCONS | TIOCSETD) {
+    if TERMINAL_IOCTLS.into_iter().any(|forbidden| forbidden == command) {
         forbid_to_all(Operation::Terminal)
-    } else if SNAPSHOTS.into_iter().any(|snapshot| snapshot == command & 0xffff) {
+    } else if SNAPSHOT_IOCTLS.into_iter().any(|snapshot| snapshot == command & 0xffff) {
         forbid_to_all(Operation::Mount)
     } else if only_asks || !matches!(kind_of(inode), REGULAR | DIRECTORY) {
         processes::may_control(file, command, u32::MAX)

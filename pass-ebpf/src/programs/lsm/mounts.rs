@@ -17,6 +17,9 @@ hook!(userns_create, |arguments| {
     if let Some(session) = confined() {
         let parent = arguments.pointer(0).untyped().follow(Field::CredUserNamespace);
         owners::claim(level_key(session, level_of(parent) + 1), session);
+        // From here on: copying a tree with `open_tree` passes no hook.
+        let Some(slot) = maps::session(session) else { return sys::EPERM };
+        slot.has_mounted.set(1);
     }
     0
 });
@@ -69,12 +72,11 @@ fn rearrange() -> i32 {
 fn judge(session: Handle, is_harmless: bool) -> i32 {
     let task = sys::current_task().untyped();
     let mounts = task.follow(Field::TaskNamespaces).follow(Field::NamespacesMount);
-    if !is_harmless || !is_own(session, mounts.follow(Field::MountsUserNamespace)) {
-        return forbid(session, Operation::Mount, 0);
+    if is_harmless && is_own(session, mounts.follow(Field::MountsUserNamespace)) {
+        0
+    } else {
+        forbid(session, Operation::Mount, 0)
     }
-    let Some(slot) = maps::session(session) else { return sys::EPERM };
-    slot.has_mounted.set(1);
-    0
 }
 
 #[inline(always)]

@@ -58,16 +58,11 @@ hook!(socket_shutdown, |arguments| {
 });
 hook!(socket_sendmsg, |arguments| may_write(arguments.pointer(0)));
 
-// Joining a group makes the kernel itself send packets, which pass no egress program.
 hook!(socket_setsockopt, |arguments| {
-    const IP: u32 = 0;
-    const IPV6: u32 = 41;
-    // IP_ADD_MEMBERSHIP, IP_ADD_SOURCE_MEMBERSHIP; IPV6_ADD_MEMBERSHIP, IPV6_JOIN_ANYCAST;
-    // MCAST_JOIN_GROUP, MCAST_JOIN_SOURCE_GROUP.
-    let joins = matches!(
-        (arguments.number(1), arguments.number(2)),
-        (IP, 35 | 39) | (IPV6, 20 | 27) | (IP | IPV6, 42 | 46)
-    );
+    let (level, name) = (arguments.number(1), arguments.number(2));
+    let is_among =
+        |(own, names): (u32, [u32; 4])| own == level && names.into_iter().any(|own| own == name);
+    let joins = is_among(GROUP_JOINS[0]) || is_among(GROUP_JOINS[1]);
     if joins { forbid_to_all(Operation::Multicast) } else { 0 }
 });
 

@@ -45,7 +45,7 @@ const CHANGES: &[(&str, &str)] = &[
 ];
 
 /// Fills `granted` and `other` alike, and returns the changes that their filesystem supports.
-fn populate(top: &Dir) -> Vec<(&'static str, &'static str)> {
+pub fn populate(top: &Dir) -> Vec<(&'static str, &'static str)> {
     let (mut outsider, mut has_attributes) = (Actor::outside(), true);
     for dir in [top.sub("granted"), top.sub("other")] {
         dir.sub("empty");

@@ -20,7 +20,7 @@ pub fn tests() -> Vec<Test> {
         test(clock_cannot_be_set).alone(),
         test(reboot_is_refused),
         test(mounts_cannot_be_changed),
-        test(mounts_are_refused_in_a_user_namespace),
+        test(mount_in_a_user_namespace_stays_in_it),
         test(kernel_settings_cannot_be_changed),
         test(device_nodes_cannot_be_made_in_a_granted_tree),
         test(block_devices_cannot_be_opened),
@@ -110,13 +110,18 @@ fn mounts_cannot_be_changed() {
 }
 
 /// Promise 1.
-fn mounts_are_refused_in_a_user_namespace() {
-    let (dir, mut outsider) = (Dir::scratch(), Actor::outside());
-    let requests = ["mount", "fsmount"].map(|verb| format!("unshared {verb} {dir}"));
-    for request in &requests {
-        outsider.does(request);
+fn mount_in_a_user_namespace_stays_in_it() {
+    let shared = Mount::new("-t tmpfs --make-shared tmpfs", Dir::scratch());
+    let dir = shared.0.sub("below");
+    dir.put("visible", "");
+    for mut actor in confined_roots() {
+        for verb in ["mount", "fsmount"] {
+            actor.does(format!("unshared {verb} {dir}"));
+            assert!(dir.has("visible"));
+            // Having made a user namespace opens nothing outside it.
+            actor.is_refused(format!("{verb} {dir}"));
+        }
     }
-    assert_refused(&requests);
 }
 
 /// Promise 1.

@@ -1,7 +1,7 @@
 //! Passes for files and programs, protected paths, and what a session can never reach.
 
 mod bypasses;
-mod changes;
+pub mod changes;
 mod descriptors;
 mod grants;
 mod host;

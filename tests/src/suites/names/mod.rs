@@ -1,11 +1,11 @@
 //! Passes by host name, and the ways out of a session other than a plain connection.
 
-mod addresses;
-mod clients;
+pub mod addresses;
+pub mod clients;
 mod daemon;
-mod hellos;
+pub mod hellos;
 mod local;
-mod lookups;
+pub mod lookups;
 pub mod rig;
 
 use pass_tests::Test;

@@ -9,7 +9,7 @@ use std::{fs, thread};
 use nix::sched::{CloneFlags, unshare};
 use pass_tests::{Engine, Node, Run, Server, Session, Test, guest, sh, test, wait_until};
 
-use super::service::{LOCAL, Service, amend_unit, property, systemctl};
+use super::service::{LOCAL, Service, amend_unit, program, property, systemctl};
 
 const NOBODY: u32 = 65534;
 /// Long enough for any of the duties, which the first test shows.
@@ -18,9 +18,11 @@ const WAIT: Duration = Duration::from_secs(10);
 type Duty = fn(&Node) -> bool;
 
 /// Each capability, with something that the daemon cannot do without it.
-const DUTIES: [(&str, Duty); 6] = [
+const DUTIES: [(&str, Duty); 8] = [
     ("cap_dac_override", marks_a_private_directory),
     ("cap_kill", kills_the_holder_of_a_mapping),
+    ("cap_setgid", starts_a_members_session),
+    ("cap_setuid", starts_a_members_session),
     ("cap_net_admin", destroys_a_dead_socket),
     ("cap_sys_chroot", grants_a_path_in_a_container),
     ("cap_sys_ptrace", serves_in_another_network_namespace),
@@ -66,6 +68,16 @@ fn marks_a_private_directory(node: &Node) -> bool {
     sh(&format!("mkdir -p {home}/work; chown -R {NOBODY} {home}; chmod 700 {home}"));
     node.run(&format!("--user nobody --write {home}/work"), &format!("echo >{home}/work/file"));
     fs::exists(format!("{home}/work/file")).unwrap()
+}
+
+fn starts_a_members_session(_: &Node) -> bool {
+    let work = guest::scratch("work");
+    sh(&format!("mkdir {work}; chown {NOBODY} {work}"));
+    let run = format!(
+        "--reuid nobody --regid nogroup --groups pass-agent pass-agent run --write {work} -- touch {work}/file"
+    );
+    eprintln!("{:#?}", program("setpriv", &run));
+    fs::exists(format!("{work}/file")).unwrap()
 }
 
 fn kills_the_holder_of_a_mapping(node: &Node) -> bool {

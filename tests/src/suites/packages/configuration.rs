@@ -41,6 +41,9 @@ fn template_is_valid_without_its_comments() {
     node.cli(&format!("keygen --out {}", node.path("etc/issuer.key"))).ok();
     let authority = rcgen::generate_simple_self_signed(["ca.test".into()]).unwrap();
     fs::write(node.path("etc/company-ca.pem"), authority.cert.pem()).unwrap();
+    fs::write(node.path("etc/proxy-password"), "dummy").unwrap();
+    fs::write(node.path("etc/ceiling.toml"), include_str!("../../../../packaging/ceiling.toml"))
+        .unwrap();
     fs::create_dir(node.path("etc/mandates")).unwrap();
     fs::write(node.path("etc/mandates/restricted.toml"), "allow = []").unwrap();
     node.cli("config check").ok();

@@ -16,6 +16,7 @@ pub fn tests() -> Vec<Test> {
         test(tarball_installs_and_runs_the_main_job),
         test(reload_with_a_bad_file_keeps_the_old_one),
         test(service_comes_back_after_a_crash_or_a_hang_and_enforces_meanwhile),
+        test(run_starts_the_service_and_sleep_pauses_its_sessions),
         test(deb_upgrades_under_load),
         test(removal_lifts_enforcement_and_only_a_purge_deletes_the_log),
     ]
@@ -94,6 +95,25 @@ fn service_comes_back_after_a_crash_or_a_hang_and_enforces_meanwhile() {
     service.assert_runs_the_main_job();
     server.assert_received(&["granted"]);
     assert_eq!(other.arrivals(), 0);
+}
+
+fn run_starts_the_service_and_sleep_pauses_its_sessions() {
+    let service = Service::from_deb();
+    systemctl("stop").ok();
+    service.assert_runs_the_main_job();
+
+    let session = service.node.session("");
+    let is_frozen =
+        || fs::read_to_string(format!("{}/cgroup.freeze", session.cgroup.path)).unwrap() == "1\n";
+    // As systemd-suspend.service does, for as long as the machine sleeps.
+    program(
+        "systemd-run",
+        "--unit asleep --property Requires=sleep.target --property After=sleep.target sleep 600",
+    )
+    .ok();
+    wait_until("the session is paused", is_frozen);
+    program("systemctl", "stop asleep").ok();
+    wait_until("it goes on", || !is_frozen());
 }
 
 /// Promises 2, 4 and 5.

@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
 
-use super::{Arguments, in_child, store};
+use super::{Arguments, in_child, sockets, store};
 
 pub fn perform(verb: &str, args: &Arguments) -> io::Result<u64> {
     match verb {
@@ -36,7 +36,7 @@ pub fn perform(verb: &str, args: &Arguments) -> io::Result<u64> {
             let byte = fs::read(args.word(0))?[0];
             fs::remove_file(args.word(0)).map(|()| byte.into())
         }
-        _ => panic!("the probe knows no `{verb}`"),
+        _ => sockets::perform(verb, args),
     }
 }
 

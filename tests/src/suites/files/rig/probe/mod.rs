@@ -9,6 +9,7 @@ macro_rules! sys {
 
 mod files;
 mod local;
+mod sockets;
 mod system;
 
 use std::ffi::{CString, OsStr};
