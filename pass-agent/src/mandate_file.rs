@@ -3,6 +3,7 @@
 use std::{
     fs::File,
     io::Read as _,
+    os::unix::fs::{FileTypeExt as _, MetadataExt as _, OpenOptionsExt as _},
     path::{Path, PathBuf},
 };
 
@@ -12,8 +13,12 @@ use pass_common::mandate::{self, Ceiling, Mandate};
 use crate::{config::Config, profiles, protocol::SessionView, sys::process::callers_home};
 
 const MAX_INCLUDE_DEPTH: usize = 8;
+const NAMES: &str =
+    "${HOME}, ${WORKSPACE}, ${SSH_AUTH_SOCK}, ${WORKTREE_GIT_DIR} and ${WORKTREE_COMMON_DIR}";
+/// Below this stands a variable for something that is not there. Nobody can make the path.
+const UNSET: &str = "/proc/unset";
 
-/// What `${HOME}` and `${WORKSPACE}` stand for.
+/// What `${HOME}` and `${WORKSPACE}` stand for. The other variables follow from them.
 pub struct Variables {
     pub home: Option<PathBuf>,
     pub workspace: Option<PathBuf>,
@@ -38,13 +43,12 @@ impl Variables {
             let mut parts = line.split("${");
             expanded.push_str(parts.next().unwrap_or_default());
             for part in parts {
-                let (value, rest) = match part.split_once('}') {
-                    Some(("HOME", rest)) => (&self.home, rest),
-                    Some(("WORKSPACE", rest)) => (&self.workspace, rest),
-                    _ if line.trim_start().starts_with('#') => (&Some(PathBuf::new()), part),
-                    _ => {
-                        bail!("line {number}: the only variables are ${{HOME}} and ${{WORKSPACE}}")
-                    }
+                let known =
+                    part.split_once('}').and_then(|(name, rest)| Some((self.value(name)?, rest)));
+                let (value, rest) = match known {
+                    Some(known) => known,
+                    None if line.trim_start().starts_with('#') => (Some(PathBuf::new()), part),
+                    None => bail!("line {number}: the only variables are {NAMES}"),
                 };
                 let value = value.as_deref().and_then(Path::to_str).filter(|value| {
                     !value.contains(|c: char| c.is_control() || "\"'\\*".contains(c))
@@ -55,12 +59,59 @@ impl Variables {
         }
         Ok(expanded)
     }
+
+    /// `None` if there is no variable of that name.
+    fn value(&self, name: &str) -> Option<Option<PathBuf>> {
+        let worktree = || linked_worktree(self.workspace.as_deref()?);
+        let optional = match name {
+            "HOME" => return Some(self.home.clone()),
+            "WORKSPACE" => return Some(self.workspace.clone()),
+            "SSH_AUTH_SOCK" => self.own_socket(std::env::var_os(name).map(PathBuf::from)),
+            "WORKTREE_GIT_DIR" => worktree().map(|[own, _]| own),
+            "WORKTREE_COMMON_DIR" => worktree().map(|[_, common]| common),
+            _ => return None,
+        };
+        Some(optional.or_else(|| Some(Path::new(UNSET).join(name))))
+    }
+
+    /// Root may load a mandate for someone else, whose session must not get root's agent.
+    fn own_socket(&self, path: Option<PathBuf>) -> Option<PathBuf> {
+        let owner = self.home.as_ref()?.metadata().ok()?.uid();
+        path.filter(|path| {
+            path.is_absolute()
+                && path.metadata().is_ok_and(|it| it.file_type().is_socket() && it.uid() == owner)
+        })
+    }
+}
+
+/// A linked worktree's own git directory, and the one that it shares.
+///
+/// An earlier session may have written the checkout's `.git`, and anything else in the checkout.
+/// So it counts only if a repository outside lists this checkout among its worktrees.
+fn linked_worktree(checkout: &Path) -> Option<[PathBuf; 2]> {
+    let follow = |directory: &Path, name: &str, start: &str| {
+        let (path, mut text) = (directory.join(name), String::new());
+        path.symlink_metadata().ok().filter(|file| file.is_file())?;
+        let flags = libc::O_NONBLOCK | libc::O_NOFOLLOW;
+        let file = File::options().read(true).custom_flags(flags).open(path).ok()?;
+        file.take(libc::PATH_MAX as u64).read_to_string(&mut text).ok()?;
+        Some(directory.join(text.strip_prefix(start)?.trim_end_matches(['\r', '\n'])))
+    };
+    let checkout = checkout.canonicalize().ok()?;
+    let own = follow(&checkout, ".git", "gitdir: ")?.canonicalize().ok()?;
+    let common = own.parent().filter(|list| list.ends_with("worktrees"))?.parent()?.to_owned();
+    let back = follow(&own, "gitdir", "").filter(|back| back.ends_with(".git"))?;
+    let is_listed = !own.starts_with(&checkout)
+        && back.parent()?.canonicalize().ok()? == checkout
+        && follow(&own, "commondir", "")?.canonicalize().ok()? == common
+        && common.join("HEAD").is_file()
+        && common.join("objects").is_dir();
+    is_listed.then_some([own, common])
 }
 
 /// Reads a mandate with its includes.
 pub fn load(path: &Path, variables: &Variables) -> Result<Mandate> {
-    let mut mandate =
-        load_within(path, variables, &mut Vec::new(), &mut (mandate::MAX_SIZE as u64), 0)?;
+    let mut mandate = with_includes(path, variables)?;
     // So that it can be suspended, if it names no actor either.
     if mandate.id().is_none() {
         mandate.name = path.file_stem().map(|stem| stem.to_string_lossy().into());
@@ -75,8 +126,12 @@ pub fn with_profiles(mut mandate: Mandate, variables: &Variables) -> Result<Mand
         let text = profiles::text(&name)?;
         if !seen.contains(&text) {
             seen.push(text);
-            let part =
-                Mandate::parse(&variables.expand(text)?).and_then(|part| mandate.absorb(part));
+            let text = variables.expand(text).with_context(|| format!("in the profile {name}"))?;
+            let part = Mandate::parse(&text).and_then(|mut part| {
+                // What is not there needs no protection.
+                part.deny_write.0.retain(|path| !Path::new(path.as_str()).starts_with(UNSET));
+                mandate.absorb(part)
+            });
             part.map_err(|why| anyhow!("in the profile {name}: {why}"))?;
         }
     }
@@ -92,9 +147,18 @@ pub fn load_ceiling(
 ) -> Result<Ceiling> {
     // Daily totals go by the name.
     let mut mandate =
-        Mandate { name: Some(format!("ceiling of {member}")), ..load(path, variables)? };
+        Mandate { name: Some(format!("ceiling of {member}")), ..with_includes(path, variables)? };
+    // A ceiling's protections are prohibitions, which would overrule a profile's own passes.
+    let named = Mandate { profiles: std::mem::take(&mut mandate.profiles), ..Mandate::default() };
+    let named =
+        with_profiles(named, variables).with_context(|| format!("in {}", path.display()))?;
+    mandate.allow.0.extend(named.allow.0);
     config.name_adapters(&mut mandate);
     Ceiling::try_from(mandate).map_err(|why| anyhow!("in {}: {why}", path.display()))
+}
+
+fn with_includes(path: &Path, variables: &Variables) -> Result<Mandate> {
+    load_within(path, variables, &mut Vec::new(), &mut (mandate::MAX_SIZE as u64), 0)
 }
 
 fn load_within(
@@ -194,5 +258,66 @@ mod tests {
             load_files(&[("me.toml", "allow = { write = [\"${WORKSPACE}\"] }")], "/srv\", \"/etc")
                 .unwrap_err();
         assert!(error.contains("quote"), "{error}");
+    }
+
+    #[test]
+    fn all_profiles_compose_without_prefixes_and_fit_in_a_ceiling() {
+        let names = profiles::ALL.map(|(name, _)| name);
+        let text = format!("profiles = {names:?}");
+        let mandate = load_files(&[("me.toml", &text)], "/srv").unwrap();
+        let policy = mandate::Policy::try_from(mandate).unwrap();
+        for (_, action) in policy.standing() {
+            assert!(action.path().is_none_or(|path| path.prefix().is_none()), "{action}");
+        }
+
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, text).unwrap();
+        let variables = Variables { home: Some("/home/user".into()), workspace: None };
+        let ceiling = load_ceiling(file.path(), &variables, "user", &Config::default()).unwrap();
+        assert!(policy.standing().all(|(_, action)| ceiling.rule_for(&action, true).is_some()));
+    }
+
+    #[test]
+    fn only_a_socket_of_the_homes_owner_is_the_ssh_agent() {
+        let home = tempfile::tempdir().unwrap();
+        let socket = home.path().join("agent");
+        let _agent = std::os::unix::net::UnixListener::bind(&socket).unwrap();
+        let variables = Variables { home: Some(home.path().into()), workspace: None };
+        assert_eq!(variables.own_socket(Some(socket.clone())), Some(socket.clone()));
+        for other in [None, Some("".into()), Some(home.path().into())] {
+            assert_eq!(variables.own_socket(other), None);
+        }
+        // Root gives the home away. To anyone else, root's will do.
+        let is_given = std::os::unix::fs::chown(&home, Some(65533), None).is_ok();
+        let anothers = if is_given { home.path() } else { Path::new("/") };
+        let variables = Variables { home: Some(anothers.into()), workspace: None };
+        assert_eq!(variables.own_socket(Some(socket)), None);
+    }
+
+    #[test]
+    fn a_worktree_counts_only_if_a_repository_outside_lists_it() {
+        let top = tempfile::tempdir().unwrap();
+        let top = top.path().canonicalize().unwrap();
+        let write = |path: &str, text: &str| {
+            std::fs::create_dir_all(top.join(path).parent().unwrap()).unwrap();
+            std::fs::write(top.join(path), format!("{text}\n")).unwrap();
+        };
+        let found = |checkout: &str, own: &str, back: &str| {
+            write(&format!("{checkout}/.git"), &format!("gitdir: {}", top.join(own).display()));
+            write(&format!("{own}/gitdir"), &format!("{}/.git", top.join(back).display()));
+            write(&format!("{own}/commondir"), "../..");
+            linked_worktree(&top.join(checkout))
+        };
+        write("repo/HEAD", "");
+        write("repo/objects/pack", "");
+
+        let both = [top.join("repo/worktrees/a"), top.join("repo")];
+        assert_eq!(found("a", "repo/worktrees/a", "a"), Some(both));
+        assert_eq!(found("b", "repo/worktrees/a", "a"), None);
+        assert_eq!(found("b", "repo/other/b", "b"), None);
+        assert_eq!(found("b", "plain/worktrees/b", "b"), None);
+        assert_eq!(found("repo/worktrees/c", "repo/worktrees/c", "repo/worktrees/c"), None);
+        write("repo/worktrees/a/commondir", "../../..");
+        assert_eq!(linked_worktree(&top.join("a")), None);
     }
 }

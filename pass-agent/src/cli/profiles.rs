@@ -73,9 +73,17 @@ impl Init {
         names.iter().try_for_each(|name| profiles::text(name).map(drop))?;
 
         let here = std::env::current_dir()?;
+        let name = quoted(&here.file_name().unwrap_or("project".as_ref()).to_string_lossy());
+        let directory = here.join(self.out.with_file_name("")).canonicalize();
+        let file = directory.unwrap_or_default().join(self.out.file_name().unwrap_or_default());
+        let itself = match file.strip_prefix(&here) {
+            Ok(inside) => quoted(&inside.to_string_lossy()).replacen('"', "\"${WORKSPACE}/", 1),
+            Err(_) => quoted(&file.to_string_lossy()),
+        };
         let text = format!(
-            "name = {}\nprofiles = {}\nreviewTheRest = true\n\n[[allow]]\nwrite = \"${{WORKSPACE}}\"\n",
-            toml::Value::from(&*here.file_name().unwrap_or("project".as_ref()).to_string_lossy()),
+            "name = {name}\nprofiles = {}\nreviewTheRest = true\n\
+             # So that no session can give the next one more.\ndenyWrite = {itself}\n\n\
+             [[allow]]\nwrite = \"${{WORKSPACE}}\"\n",
             toml::Value::from(names.clone()),
         );
         let shown = self.out.display();
@@ -86,4 +94,9 @@ impl Init {
             [format!("Wrote {shown}. To use it: pass-agent run --mandate {shown} -- COMMAND")]
         })
     }
+}
+
+/// A TOML string in which nothing is taken for a variable.
+fn quoted(text: &str) -> String {
+    serde_json::Value::from(text).to_string().replace("${", "\\u0024{")
 }

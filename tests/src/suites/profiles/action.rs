@@ -1,0 +1,4 @@
+use pass_tests::Test;
+pub fn tests() -> Vec<Test> {
+    vec![]
+}
