@@ -7,6 +7,11 @@ use super::desk::{Desk, Mode, tool};
 use super::model::{Call, Model};
 
 const FIXED: &str = "echo 4\n";
+/// Those in `docs/profiles.md`.
+const CODEX_SETTINGS: &str = r#"sandbox_mode = "danger-full-access"
+check_for_update_on_startup = false
+analytics.enabled = false
+features = { daemon_auto_start = false, plugins = false }"#;
 
 in_both_modes!(claude_code_works_and_is_held, codex_works_and_is_held);
 
@@ -40,12 +45,13 @@ fn codex_works_and_is_held(mode: Mode) {
     desk.install(".local/bin", &programs);
     desk.set("OPENAI_API_KEY", "dummy");
     desk.sh("mkdir ~/.codex; touch ~/.codex/hooks.json");
+    desk.run("--profile codex", &format!("echo '{CODEX_SETTINGS}' > $CODEX_HOME/config.toml")).ok();
     let shell = |command: &str| ("exec_command", json!({"cmd": command, "yield_time_ms": 30_000}));
     let patch = "*** Begin Patch\n*** Update File: roll.sh\n@@\n-echo 3\n+echo 4\n*** End Patch";
     let edit = vec![shell(&format!("apply_patch <<'END'\n{patch}\nEND"))];
     works_and_is_held(&desk, mode, "codex", edit, shell, |model| {
         format!(
-            r#"codex exec --sandbox danger-full-access --model mock -c model_provider=mock \
+            r#"codex exec --model mock -c model_provider=mock \
             -c 'model_providers.mock={{name="mock",base_url="http://{model}/v1",env_key="OPENAI_API_KEY"}}' 'Fix the test.'"#
         )
     });

@@ -6,6 +6,7 @@ use super::desk::{Desk, Mode};
 
 const CHROMIUM: &str = "chromium --headless --disable-gpu --disable-quic --no-first-run \
     --disable-background-networking --disable-component-update --disable-sync \
+    --host-resolver-rules='MAP * ~NOTFOUND, EXCLUDE 127.0.0.1' \
     --allow-file-access-from-files --dump-dom";
 
 in_both_modes!(chromium_starts_its_sandbox_and_protections_hold);
@@ -32,7 +33,6 @@ END"#
     ));
     let reply =
         desk.run(&format!("--profile browser --net {granted}"), &format!("{CHROMIUM} page.html"));
-    eprintln!("{}", reply.stderr);
     let reply = reply.exits(3).warns(&format!("--net {other}"));
     assert!(
         reply.stdout.contains("plain-note") && !reply.stdout.contains("dummy-key"),

@@ -35,7 +35,7 @@ pub fn tool(path: &str) -> String {
 }
 
 /// Adds an account, and returns its name and home.
-pub fn account() -> (String, String) {
+fn account() -> (String, String) {
     let (user, home, id) = (guest::unique("dev"), guest::scratch("home"), 100_000 + process::id());
     for (file, line) in [
         ("passwd", format!("{user}:*:{id}:{id}::{home}:/bin/sh\n")),
@@ -50,11 +50,15 @@ pub fn account() -> (String, String) {
 
 impl Desk {
     pub fn new(mode: Mode) -> Self {
+        Self::on(Node::shared(), mode)
+    }
+
+    pub fn on(node: Node, mode: Mode) -> Self {
         let (user, home) = account();
         let variables = [("PATH", "/usr/bin:/bin"), ("HOME", &home), ("LANG", "C.UTF-8")];
         let variables = variables.map(|(name, value)| (name.into(), value.into())).into();
         let directory = format!("{home}/project");
-        Self { user, home, directory, node: Node::shared(), mode, variables }
+        Self { user, home, directory, node, mode, variables }
     }
 
     pub fn set(&mut self, name: &str, value: &str) {
