@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::Write as _;
+use std::net::{SocketAddr, TcpListener};
 use std::process::{self, Command, Stdio};
 
 use pass_tests::{Node, Receipts, Reply, Run, guest, sh};
@@ -19,6 +20,7 @@ pub struct Desk {
     pub directory: String,
     pub node: Node,
     mode: Mode,
+    is_member: bool,
     variables: Vec<(String, String)>,
 }
 
@@ -32,6 +34,11 @@ pub fn tool(path: &str) -> String {
         done"
     ));
     format!("{all}/{path}")
+}
+
+/// For a server that cannot be given a socket.
+pub fn free_address() -> SocketAddr {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap()
 }
 
 /// Adds an account, and returns its name and home.
@@ -58,7 +65,12 @@ impl Desk {
         let variables = [("PATH", "/usr/bin:/bin"), ("HOME", &home), ("LANG", "C.UTF-8")];
         let variables = variables.map(|(name, value)| (name.into(), value.into())).into();
         let directory = format!("{home}/project");
-        Self { user, home, directory, node, mode, variables }
+        Self { user, home, directory, node, mode, is_member: false, variables }
+    }
+
+    /// One who uses no sudo, under a ceiling that the test writes.
+    pub fn of_member(mode: Mode) -> Self {
+        Self { is_member: true, ..Self::on(Node::with_config("group = 'users'"), mode) }
     }
 
     pub fn set(&mut self, name: &str, value: &str) {
@@ -89,8 +101,13 @@ impl Desk {
 
     /// `pass-agent run --fail-on-deny FLAGS -- sh -ec SCRIPT` as the user, not yet started.
     pub fn confined(&self, flags: &str, script: &str) -> Command {
-        let mut command = self.command(&self.node.program);
-        command.args(["--root", &self.node.root, "run", "--fail-on-deny", "--user", &self.user]);
+        let (mut command, user) = (self.command("setpriv"), self.user.as_str());
+        let run = [&self.node.program, "--root", &self.node.root, "run", "--fail-on-deny"];
+        if self.is_member {
+            command.args(["--reuid", user, "--regid", user, "--groups", "users"]).args(run);
+        } else {
+            command.args(run).args(["--user", user]);
+        }
         command.args((self.mode == Mode::Landlock).then_some("--landlock"));
         command.args(flags.split_whitespace()).args(["--", "sh", "-ec", script]);
         command

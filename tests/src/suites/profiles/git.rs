@@ -1,12 +1,13 @@
 //! Committing, signing and pushing, with private keys unread.
 
-use std::net::{TcpListener, TcpStream};
+use std::fs;
+use std::net::{SocketAddr, TcpStream};
 use std::path::Path;
 use std::process::Command;
 
-use pass_tests::{Test, guest, sh, wait_until};
+use pass_tests::{Test, guest, sh, test, wait_until};
 
-use super::desk::{Desk, Mode};
+use super::desk::{Desk, Mode, free_address};
 
 const FLAGS: &str = "--profile git-ssh --write .";
 
@@ -17,18 +18,18 @@ in_both_modes!(
 );
 
 pub fn tests() -> Vec<Test> {
-    in_both_modes().collect()
+    let member = test(member_pushes_under_a_ceiling_of_profiles).on_any_kernel().on_demand();
+    in_both_modes().chain([member]).collect()
 }
 
-fn with_repository(mode: Mode) -> Desk {
-    let desk = Desk::new(mode);
+fn with_repository(desk: Desk) -> Desk {
     desk.sh(r"printf '[user]\nname = Dev\nemail = dev@example.com\n' > ~/.gitconfig
         git init -q -b main; git commit -q --allow-empty -m first");
     desk
 }
 
 fn commit_in_a_linked_worktree(mode: Mode) {
-    let mut desk = with_repository(mode);
+    let mut desk = with_repository(Desk::new(mode));
     desk.sh("git worktree add -q ../side; git worktree add -q ../other; mkdir ../stranger");
     desk.directory = format!("{}/side", desk.home);
     let commit = "echo text > file; git add file; git commit -qm second";
@@ -52,8 +53,24 @@ fn commit_in_a_linked_worktree(mode: Mode) {
 }
 
 fn signed_commit_is_pushed_over_ssh(mode: Mode) {
-    let mut desk = with_repository(mode);
-    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    sign_and_push(with_repository(Desk::new(mode)), free_address());
+}
+
+fn member_pushes_under_a_ceiling_of_profiles() {
+    let (desk, address) = (with_repository(Desk::of_member(Mode::Landlock)), free_address());
+    let ceiling = format!(
+        "profiles = ['claude-code', 'rust', 'git-ssh']
+        allow = [{{ write = '${{HOME}}' }}, {{ net = '{address}' }}]"
+    );
+    fs::write(desk.node.path("etc/ceiling.toml"), ceiling).unwrap();
+    fs::write("/etc/ssh/ssh_config.d/site.conf", "").unwrap();
+    desk.run("--profile claude-code,rust --write .", "touch file $CLAUDE_CONFIG_DIR/file").ok();
+    assert_eq!(desk.read(".local/state/pass-agent/claude-code/file"), "");
+    desk.run("--profile codex", "true").fails();
+    sign_and_push(desk, address);
+}
+
+fn sign_and_push(mut desk: Desk, address: SocketAddr) {
     let (host_key, socket) = (guest::scratch("key"), format!("{}/agent.sock", desk.home));
     let public = sh(&format!("dropbearkey -t ed25519 -f {host_key} | grep ^ssh-"));
     let mut dropbear = Command::new("dropbear");
@@ -86,7 +103,7 @@ fn signed_commit_is_pushed_over_ssh(mode: Mode) {
 
 /// The recipe in `docs/profiles.md`.
 fn commit_is_signed_through_gpg_agent(mode: Mode) {
-    let mut desk = with_repository(mode);
+    let mut desk = with_repository(Desk::new(mode));
     let public = format!("{}/.gnupg-public", desk.home);
     let socket = desk.sh(&format!(
         "gpg -q --batch --passphrase '' --quick-generate-key 'Dev <dev@example.com>' ed25519

@@ -6,7 +6,7 @@ use std::{net::TcpStream, path::Path};
 
 use pass_tests::{Test, wait_until};
 
-use super::desk::{Desk, Mode, tool};
+use super::desk::{Desk, Mode, free_address, tool};
 
 in_both_modes!(cargo_under_rustup, npm_under_nvm, uv_and_pip, go_modules);
 
@@ -16,7 +16,7 @@ pub fn tests() -> Vec<Test> {
 
 /// Serves `~/served` until the test ends, and returns the address.
 fn serve(desk: &Desk) -> String {
-    let address = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let address = free_address();
     let mut server = desk
         .unconfined(&format!("mkdir -p ~/served; exec busybox httpd -f -p {address} -h ~/served"));
     drop(server.stderr(Stdio::null()).spawn());
