@@ -1,14 +1,15 @@
 //! The wrapper around runc or crun, which this binary is under the name `pass-agent-RUNTIME`.
 //!
 //! After `create`, a container's first process waits in the runtime's own code for `start`. The
-//! session opens in between. `docs/containers.md` has the rest.
+//! session opens in between. `docs/containers.md` and `docs/kubernetes.md` have the rest.
 
 mod call;
+mod pod;
 mod spec;
 
 use std::{
     fs,
-    os::unix::process::CommandExt as _,
+    os::unix::{fs::MetadataExt as _, process::CommandExt as _},
     path::{Path, PathBuf},
     process::{ExitCode, Stdio},
 };
@@ -17,17 +18,18 @@ use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use pass_common::{
     abi::RUNTIME_UNPLACED,
     action::Action,
+    mandate::Mandate,
     record::{Container, Mode, Protected, Trust},
 };
 
-use self::{call::Call, spec::Spec};
+use self::{call::Call, pod::Member, spec::Spec};
 use crate::{
     client::Client,
     config::{Config, Paths},
     environment,
     mandate_file::{self, Variables},
     protocol::{self, CloseSession, Denials, OpenSession, SessionView, Status},
-    sys::{self, cgroup::Hierarchy},
+    sys::{self, cgroup::Hierarchy, mounts::Mount},
     text,
 };
 
@@ -52,14 +54,26 @@ fn handle(call: &Call) -> Result<ExitCode> {
     let paths = &Paths::new(std::env::var_os("PASS_AGENT_ROOT").as_deref().map(Path::new))?;
     match call.verb() {
         verb @ ("create" | "run" | "restore") => {
-            let (spec, config) =
-                (Spec::read(&call.bundle().join("config.json"))?, Config::load(&paths.config)?);
-            if let Some(mandate) = spec.mandate(call.id())?.or(config.default_mandate.clone()) {
+            let spec = Spec::read(&call.bundle().join("config.json"))?;
+            let (member, named) = (spec.pod_member()?, spec.mandate(call.id())?);
+            let config = match Config::load(&paths.config) {
+                Err(_)
+                    if member.is_none() && named.is_none() && !may_set_default(&paths.config) =>
+                {
+                    Config::default()
+                }
+                loaded => loaded?,
+            };
+            let mandate = match &member {
+                Some(member) => Some(member.mandate(named, &config)?),
+                None => named.or(config.default_mandate.clone()),
+            };
+            if let Some(mandate) = mandate {
                 ensure!(
                     verb == "create",
                     "a container with a mandate is started with `create` and `start`, and not with `{verb}`"
                 );
-                return create(call, paths, spec, &config, &mandate);
+                return create(call, paths, spec, &config, &mandate, member.as_ref());
             }
         }
         "exec" => {
@@ -87,12 +101,26 @@ fn handle(call: &Call) -> Result<ExitCode> {
     Err(call.command()?.exec()).context("cannot run the runtime")
 }
 
+/// Whether a configuration with a mistake could be meant to have `default_mandate`. The mistake may
+/// be in that very key, so half of its name is enough.
+fn may_set_default(config: &Path) -> bool {
+    let Ok(text) = fs::read_to_string(config) else { return true };
+    let text = text.trim_start_matches('\u{feff}').to_lowercase();
+    // Text in UTF-16 has NULs, and a lone CR may be meant to end a comment.
+    text.contains('\0')
+        || text
+            .split(['\n', '\r'])
+            .filter(|line| !line.trim_start().starts_with('#'))
+            .any(|line| line.contains("default") || line.contains("mandate"))
+}
+
 fn create(
     call: &Call,
     paths: &Paths,
     mut spec: Spec,
     config: &Config,
     mandate: &str,
+    member: Option<&Member>,
 ) -> Result<ExitCode> {
     let (id, name) = (call.id(), session_name(call.id()));
     let is_plain = |name: &str| {
@@ -115,10 +143,12 @@ fn create(
         )
     })?;
     let (home, workspace) = (spec.home(), spec.working_directory());
-    let mandate = mandate_file::load(
-        &file,
-        &Variables { home: Some(home.clone()), workspace: Some(workspace.clone()) },
-    )?;
+    let mandate = if member.is_some_and(Member::is_pause) {
+        Mandate { name: Some("pause container".into()), ..Mandate::default() }
+    } else {
+        let variables = Variables { home: Some(home.clone()), workspace: Some(workspace.clone()) };
+        mandate_file::load(&file, &variables)?
+    };
     let policy =
         config.compile(mandate.clone()).map_err(|why| anyhow!("in {}: {why}", file.display()))?;
     let mut client = Client::connect(paths)?;
@@ -153,7 +183,8 @@ fn create(
     }
     let mut open = || {
         let pid = call.first_process()?;
-        spec.check_volumes(&sys::mounts::table_at(&format!("/proc/{pid}/mountinfo"))?)?;
+        let mounts = sys::mounts::table_at(&format!("/proc/{pid}/mountinfo"))?;
+        spec.check_volumes(&mounts)?;
         let hierarchy = Hierarchy::find()?;
         let cgroup = hierarchy.of_process(pid as i32)?;
         ensure!(
@@ -165,19 +196,24 @@ fn create(
                 .is_ok_and(|found| found.is_dir())
         };
         let own = spec.own_directories().filter(|_| mode == Mode::Full).filter(is_directory);
+        let mut base: Vec<_> =
+            own.map(|place| place.parse().map(Action::Write)).collect::<Result<_, _>>()?;
+        let reporting = member.filter(|_| mode == Mode::Full);
+        base.extend(reporting.and_then(|member| termination_log(&spec, member, pid, &mounts)));
+        let workload = member.map(|member| member.workload.clone().into());
         let request = OpenSession {
             name: Some(name.into()),
             cgroup: Some(cgroup),
             mode,
             workspace: Some(workspace.to_string_lossy().into()),
-            base: own.map(|place| place.parse().map(Action::Write)).collect::<Result<_, _>>()?,
+            base,
             mandate: Some(mandate.clone()),
             protected: Protected {
                 homes: vec![home.clone()],
                 any_user: true,
                 ..Protected::default()
             },
-            container: Some(Container { id: id.into(), pid, workload: None }),
+            container: Some(Container { id: id.into(), pid, workload }),
             trust: Some(trust.clone()),
             ..OpenSession::default()
         };
@@ -189,6 +225,20 @@ fn create(
         bail!("the container has no session, so it does not start: {error:#}");
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// The pass for the content of a container's termination log. The pod chooses its path, so the very
+/// file must be there, and not a link or a volume.
+fn termination_log(spec: &Spec, member: &Member, pid: u32, mounts: &[Mount]) -> Option<Action> {
+    let (source, place) = spec.termination_log(member)?;
+    let identity = |path: &Path| {
+        let file = fs::symlink_metadata(path).ok().filter(fs::Metadata::is_file)?;
+        Some((file.dev(), file.ino()))
+    };
+    let inside = format!("/proc/{pid}/root{}", place.to_str()?);
+    let is_in_place = mounts.iter().any(|mount| mount.point == place)
+        && identity(&source)? == identity(Path::new(&inside))?;
+    place.to_str()?.parse().ok().filter(|_| is_in_place).map(Action::Stream)
 }
 
 /// As the engines show it.
@@ -216,4 +266,26 @@ fn mark_as_runtime(paths: &Paths) -> std::io::Result<()> {
 
 fn exit_code(status: std::process::ExitStatus) -> ExitCode {
     status.code().map_or(ExitCode::FAILURE, |code| (code as u8).into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_broken_configuration_may_set_a_default_unless_it_clearly_does_not() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        for (text, may) in [
+            (&b"renewel = '2m'\n  # default_mandate = 'idle'\n"[..], false),
+            (b"renewel = '2m'\ndefault_mandate = 'idle'", true),
+            (b"defualt_mandate = 'idle'", true),
+            (b"Default-Mandat: idle", true),
+            (b"# Ours\rdefault_mandate = 'idle'", true),
+            (b"d\0e\0f\0", true),
+            (b"\xff\xfe", true),
+        ] {
+            fs::write(&file, text).unwrap();
+            assert_eq!(may_set_default(file.path()), may, "{}", text.escape_ascii());
+        }
+    }
 }

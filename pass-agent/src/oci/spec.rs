@@ -9,9 +9,10 @@ use std::{
 use anyhow::{Context as _, Result, ensure};
 use serde_json::{Value, json};
 
+use super::pod::Member;
 use crate::sys::mounts::{Mount, usual_place};
 
-const KEY: &str = "pass-agent.mandate";
+pub const KEY: &str = "pass-agent.mandate";
 
 pub struct Spec {
     path: PathBuf,
@@ -21,6 +22,19 @@ pub struct Spec {
 impl Spec {
     pub fn read(path: &Path) -> Result<Self> {
         Ok(Self { path: path.into(), json: read(path)? })
+    }
+
+    pub fn pod_member(&self) -> Result<Option<Member>> {
+        Member::find(&self.json["annotations"])
+    }
+
+    /// The file in which a container tells the kubelet why it ended: on the node, and inside.
+    pub fn termination_log(&self, member: &Member) -> Option<(PathBuf, PathBuf)> {
+        let own = member.own_directory()?;
+        self.mounts().find_map(|mount| {
+            let source = Path::new(mount["source"].as_str()?);
+            source.parent()?.ends_with(&own).then(|| (source.into(), destination(mount)))
+        })
     }
 
     /// From an annotation, or from a label of Docker's.
@@ -178,4 +192,32 @@ fn read(path: &Path) -> Result<Value> {
         .map_err(anyhow::Error::from)
         .and_then(|bytes| Ok(serde_json::from_slice(&bytes)?));
     json.with_context(|| format!("cannot read {}", path.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_kubelets_own_file_is_the_termination_log() {
+        let annotations = json!({
+            "io.kubernetes.cri.container-type": "container",
+            "io.kubernetes.cri.sandbox-namespace": "shop",
+            "io.kubernetes.cri.sandbox-name": "bot",
+            "io.kubernetes.cri.sandbox-uid": "u1",
+            "io.kubernetes.cri.container-name": "main",
+        });
+        for (source, is_log) in [
+            ("/var/lib/kubelet/pods/u1/containers/main/0a1b2c3d", true),
+            ("/var/lib/kubelet/pods/u2/containers/main/0a1b2c3d", false),
+            ("/var/lib/kubelet/pods/u1/volume-subpaths/containers/main/0", false),
+            ("/srv/notes", false),
+        ] {
+            let mounts = json!([{"source": source, "destination": "/dev/termination-log"}]);
+            let json = json!({"annotations": annotations, "mounts": mounts});
+            let spec = Spec { path: PathBuf::new(), json };
+            let log = spec.termination_log(&spec.pod_member().unwrap().unwrap());
+            assert_eq!(log.is_some(), is_log, "{source}");
+        }
+    }
 }

@@ -2,7 +2,12 @@
 
 use std::borrow::Cow;
 
-use pass_common::{action::Action, reason::Reason, record::Receipt, spelling::text_of};
+use pass_common::{
+    action::Action,
+    reason::Reason,
+    record::{Receipt, Workload},
+    spelling::text_of,
+};
 use serde_json::Value;
 
 use crate::log::ShownLane;
@@ -16,6 +21,9 @@ pub fn receipt(time: &str, session: Option<&str>, receipt: &Receipt) -> String {
     let mut line = format!("{time}  {session}  {lane}  {reason}  {}", deed(receipt));
     line.extend((*count > 1).then(|| format!(" ({count} times)")));
     line.extend(process(receipt).map(|process| format!("  by {process}")));
+    line.extend(receipt.workload.as_deref().map(|Workload { namespace, pod, container }| {
+        format!("  in {namespace}/{pod}/{container}")
+    }));
     line.extend(receipt.pass_id.as_ref().map(|id| format!("  {id}")));
     line.extend(receipt.review_id.as_ref().map(|id| format!("  {id}")));
     line.extend(receipt.detail.as_ref().map(|detail| format!("  {detail}")));
