@@ -1,5 +1,13 @@
+//! The Helm chart, and pods under the runtime wrapper.
+
+mod chart;
+mod control;
+mod pods;
+mod worker;
+
 use pass_tests::Test;
 
 pub fn tests() -> Vec<Test> {
-    Vec::new()
+    let tests = chart::tests().into_iter().chain(pods::tests());
+    tests.map(|test| test.needing("kubernetes").alone().on_demand()).collect()
 }
