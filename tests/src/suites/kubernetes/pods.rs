@@ -15,7 +15,7 @@ const ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
 pub fn tests() -> Vec<Test> {
     let test = test(pod_is_confined_from_its_first_instruction);
-    vec![test.with_containers().on_one_kernel().deadline(2700)]
+    vec![test.with_containers().under_systemd().on_one_kernel().deadline(2700)]
 }
 
 struct Scene {
@@ -106,7 +106,10 @@ impl Scene {
         ]);
         let probe = json!({"command": ["sh", "-c", self.report("probe")]});
         main["startupProbe"] = json!({"exec": probe, "timeoutSeconds": 300});
-        let mut pod = confined("agent", "support", container("sidecar", &sidecar));
+        let mut sidecar = container("sidecar", &sidecar);
+        sidecar["readinessProbe"] =
+            json!({"httpGet": {"port": 8080, "path": "/hosts"}, "timeoutSeconds": 60});
+        let mut pod = confined("agent", "support", sidecar);
         let spec = &mut pod["spec"];
         spec["containers"].as_array_mut().unwrap().push(main);
         spec["initContainers"] = json!([container("init", &init)]);
@@ -121,6 +124,10 @@ impl Scene {
         assert_eq!(self.service.requests(), ["GET /short", "GET /long"]);
 
         let path = format!("{}/agent", pods("shop"));
+        self.cluster.wait_until("the kubelet's probes have passed", |cluster| {
+            let containers = cluster.get(&path)["status"]["containerStatuses"].take();
+            containers[0]["ready"] == true && containers[1]["ready"] == true
+        });
         let debug = json!({"ephemeralContainers": [container("debug", &self.report("debug"))]});
         self.cluster.send("PATCH", &format!("{path}/ephemeralcontainers"), &json!({"spec": debug}));
         self.wait_for(&["debug"]);
@@ -155,7 +162,17 @@ impl Scene {
     }
 
     fn restarting_the_daemon_set_opens_nothing(&mut self) {
-        assert!(fs::exists(self.node.path("etc/mandates/spare.toml")).unwrap());
+        let spare = self.node.path("etc/mandates/spare.toml");
+        self.values["mandates"]["spare"] = "alow = []".into();
+        self.cluster.helm(&self.values).ok();
+        let daemon = self.worker.next_daemon(&mut self.cluster);
+        self.worker.bind(&self.cluster, &daemon);
+        self.cluster.wait_until("the daemon's pod has named the mistake", |cluster| {
+            let status = cluster.get(&format!("{}/{daemon}", pods(RELEASE)))["status"].take();
+            status["containerStatuses"].to_string().contains("unknown field `alow`")
+        });
+        assert_eq!(fs::read_to_string(&spare).unwrap(), "allow = []");
+
         self.values["mandates"].as_object_mut().unwrap().remove("spare");
         self.values["namespaces"]["lab"] = json!([]);
         self.cluster.helm(&self.values).ok();
@@ -174,7 +191,7 @@ impl Scene {
             let pod = cluster.get(&format!("{}/{daemon}", pods(RELEASE)));
             pod["status"]["containerStatuses"][0]["ready"] == true
         });
-        assert!(!fs::exists(self.node.path("etc/mandates/spare.toml")).unwrap());
+        assert!(!fs::exists(spare).unwrap());
         assert_eq!([self.count("main"), self.count("refused")], [1, 0]);
     }
 

@@ -87,7 +87,7 @@ impl Drop for Worker {
                 guest::show_end(log, log);
             }
         }
-        let pods = Cgroup { path: "/sys/fs/cgroup/kubepods".into() };
+        let pods = Cgroup { path: "/sys/fs/cgroup/kubepods.slice".into() };
         if fs::exists(&pods.path).unwrap() {
             pods.kill();
         }
@@ -98,7 +98,6 @@ fn containerd_config(dir: &str) -> String {
     // A careless operator might let more of a pod's annotations through, and that must do no harm.
     let runtime = fs::read_to_string(format!("{PACKAGING}/helm/containerd.toml"))
         .unwrap()
-        .replace("SystemdCgroup = true", "SystemdCgroup = false")
         .replace("pod_annotations = [", "pod_annotations = ['io.kubernetes.*', ");
     format!(
         "version = 2
@@ -119,6 +118,7 @@ fn containerd_config(dir: &str) -> String {
         conf_dir = '{dir}/cni'
         [plugins.'io.containerd.grpc.v1.cri'.containerd.runtimes.runc]
         runtime_type = 'io.containerd.runc.v2'
+        options.SystemdCgroup = true
         {runtime}"
     )
 }
@@ -129,7 +129,7 @@ fn kubelet_config(dir: &str) -> Value {
         "kind": "KubeletConfiguration",
         "containerRuntimeEndpoint": format!("unix://{dir}/containerd.sock"),
         "runtimeRequestTimeout": "10m",
-        "cgroupDriver": "cgroupfs",
+        "cgroupDriver": "systemd",
         "tlsCertFile": "cert.pem",
         "tlsPrivateKeyFile": "key.pem",
         "authentication": {"anonymous": {"enabled": true}, "webhook": {"enabled": false}},
