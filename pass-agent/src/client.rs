@@ -122,3 +122,8 @@ pub fn with_query<'a>(path: &str, pairs: impl IntoIterator<Item = (&'a str, &'a 
         .extend_pairs(pairs)
         .finish()
 }
+
+/// The path of the same call on another node of the fleet, if one is named.
+pub fn on_node(path: &str, node: Option<String>) -> String {
+    with_query(path, node.as_deref().map(|node| ("node", node)))
+}

@@ -16,12 +16,12 @@ use ed25519_dalek::{
     },
 };
 use pass_common::{
-    pass::key_id,
+    pass::key_id, record::TrustedKey, state::Membership, statement::PublicKey,
     verifier::{Issuer, Trust, Verifier},
 };
 
 use crate::{
-    config::{Config, Paths, Purpose},
+    config::{Config, IssuerEntry, Paths, Purpose},
     sys,
 };
 
@@ -63,44 +63,52 @@ pub fn ensure_node(paths: &Paths) -> Result<SigningKey> {
     ensure(&paths.node_key(), &paths.node_public_key())
 }
 
-/// Trusts the node's own key and the configured issuers.
-pub fn verifier(config: &Config, node: VerifyingKey) -> Result<Verifier> {
+/// Trusts the node's own key, the configured issuers and the fleet's, in this order.
+pub fn verifier(config: &Config, node: VerifyingKey, fleet: Option<&Membership>) -> Result<Verifier> {
     let (own_id, trust) = (
         Some(key_id(&node)),
         Trust { passes: true, credentials: true, approvals: true, verdicts: false },
     );
     let own =
         Issuer { key_id: own_id.clone(), id: own_id, trust, is_node: true, ..Issuer::new(node) };
-    let issuers = [own].into_iter().chain(issuers(config)?).collect();
-    Ok(Verifier { issuers, max_lifetime: config.max_lifetime.0.try_into()? })
+    let listed = issuers(config)?.into_iter().filter_map(issuer);
+let issuers = [own].into_iter().chain(listed).chain(shared(fleet)).collect();
+Ok(Verifier { issuers, max_lifetime: config.max_lifetime.0.try_into()? })
 }
 
-pub fn issuers(config: &Config) -> Result<Vec<Issuer>> {
-    let mut issuers = Vec::new();
-    for entry in config.issuers.iter().cloned() {
-        let key = read_public(&entry.key)?;
-        let has = |purpose| {
-            entry
-                .trust
-                .as_ref()
-                .map_or(purpose == Purpose::Passes, |trust| trust.contains(&purpose))
-        };
-        issuers.push(Issuer {
-            trust: Trust {
-                passes: has(Purpose::Passes),
-                credentials: has(Purpose::Credentials),
-                approvals: has(Purpose::Approvals),
-                verdicts: has(Purpose::Verdicts),
-            },
-            key_id: Some(entry.key_id.unwrap_or_else(|| key_id(&key))),
-            id: entry.id,
-            not_before: entry.not_before.map(|time| time.0),
-            not_after: entry.not_after.map(|time| time.0),
-            unbound: entry.unbound,
-            ..Issuer::new(key)
-        });
-    }
-    Ok(issuers)
+pub fn shared(fleet: Option<&Membership>) -> impl Iterator<Item = Issuer> {
+    fleet.into_iter().flat_map(|fleet| fleet.issuers.values().cloned()).filter_map(issuer)
+}
+
+pub fn issuers(config: &Config) -> Result<Vec<TrustedKey>> {
+    config.issuers.iter().cloned().map(trusted).collect()
+}
+
+pub fn trusted(entry: IssuerEntry) -> Result<TrustedKey> {
+    let key = read_public(&entry.key)?;
+    let has = |purpose| {
+        entry.trust.as_ref().map_or(purpose == Purpose::Passes, |trust| trust.contains(&purpose))
+    };
+    Ok(TrustedKey {
+        trust: Trust {
+            passes: has(Purpose::Passes),
+            credentials: has(Purpose::Credentials),
+            approvals: has(Purpose::Approvals),
+            verdicts: has(Purpose::Verdicts),
+        },
+        key: PublicKey(key.to_bytes()),
+        key_id: entry.key_id.unwrap_or_else(|| key_id(&key)),
+        id: entry.id,
+        not_before: entry.not_before.map(|time| time.0),
+        not_after: entry.not_after.map(|time| time.0),
+        unbound: entry.unbound,
+    })
+}
+
+fn issuer(listed: TrustedKey) -> Option<Issuer> {
+    let TrustedKey { key, key_id, id, not_before, not_after, unbound, trust } = listed;
+    let (key, key_id) = (key.verifying().ok()?, Some(key_id));
+    Some(Issuer { key, key_id, id, not_before, not_after, unbound, trust, is_node: false })
 }
 
 fn read_pem(path: &Path) -> Result<String> {

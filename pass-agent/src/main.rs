@@ -13,6 +13,7 @@ mod log;
 mod mandate_file;
 mod profiles;
 
+mod fleet;
 mod plan;
 mod vault;
 

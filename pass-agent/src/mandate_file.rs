@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    io::Read as _,
+    io::{ErrorKind, Read as _},
     os::unix::fs::{FileTypeExt as _, MetadataExt as _, OpenOptionsExt as _},
     path::{Path, PathBuf},
 };
@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use pass_common::mandate::{self, Ceiling, Mandate};
 
-use crate::{config::Config, profiles, protocol::SessionView, sys::process::callers_home};
+use crate::{config::{Config, Paths}, profiles, protocol::{SessionView, Source}, sys::{self, process::callers_home}};
 
 const MAX_INCLUDE_DEPTH: usize = 8;
 const NAMES: &str =
@@ -27,6 +27,11 @@ pub struct Variables {
 impl Variables {
     pub fn here() -> Self {
         Self { home: callers_home(), workspace: std::env::current_dir().ok() }
+    }
+
+    /// For a mandate that has no session yet.
+    pub fn for_checking() -> Self {
+        Self { home: Some("/root".into()), workspace: Some("/workspace".into()) }
     }
 
     pub fn of(session: &SessionView) -> Self {
@@ -111,12 +116,84 @@ fn linked_worktree(checkout: &Path) -> Option<[PathBuf; 2]> {
 
 /// Reads a mandate with its includes.
 pub fn load(path: &Path, variables: &Variables) -> Result<Mandate> {
-    let mut mandate = with_includes(path, variables)?;
+    let mandate = with_includes(path, variables)?;
+    complete(mandate, stem(path), variables).with_context(|| format!("in {}", path.display()))
+}
+
+/// The mandate that a container names: the fleet's, or else the node's own.
+pub fn load_installed(paths: &Paths, name: &str, variables: &Variables) -> Result<Mandate> {
+    check_name(name)?;
+    match std::fs::read(paths.shared_mandates().join(name)) {
+        Err(error) if error.kind() == ErrorKind::NotFound => {}
+        shared => return load_source(&serde_json::from_slice(&shared?)?, variables),
+    }
+    let directory = paths.config.with_file_name("mandates");
+    let files = ["toml", "json"].map(|kind| directory.join(format!("{name}.{kind}")));
+    let file = files.iter().find(|file| file.exists());
+    let missing = || format!("there is no mandate {name:?}; install it as {}", files[0].display());
+    load(file.with_context(missing)?, variables)
+}
+
+pub fn check_name(name: &str) -> Result<()> {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+    ensure!(
+        (1..=200).contains(&name.len()) && !name.starts_with('.') && name.bytes().all(is_plain),
+        "{name:?} cannot name a mandate; use up to 200 letters, digits, dots, dashes and underscores"
+    );
+    Ok(())
+}
+
+pub fn read_source(path: &Path) -> Result<Source> {
+    let mut reading = Reading::new();
+    load_within(path, &Variables::for_checking(), &mut reading, 0)?;
+    Ok(Source { stem: stem(path), texts: reading.texts })
+}
+
+pub fn load_source(Source { stem, texts }: &Source, variables: &Variables) -> Result<Mandate> {
+    let mut parts = texts.iter().map(|text| {
+        let part = Mandate::parse(&variables.expand(text)?).map_err(|why| anyhow!(why))?;
+        anyhow::Ok(Mandate { include: Default::default(), ..part })
+    });
+    let mut mandate = parts.next().context("the mandate has no text")??;
+    parts.try_for_each(|part| mandate.absorb(part?).map_err(|why| anyhow!(why)))?;
+    complete(mandate, stem.clone(), variables)
+}
+
+/// Returns the mandate's name.
+pub fn check_source(source: &Source, config: &Config) -> Result<String> {
+    let policy = config.compile(load_source(source, &Variables::for_checking())?);
+    policy.map_err(|why| anyhow!(why))?.mandate.id().context("the mandate has no name")
+}
+
+/// Installs the fleet's mandate of this name, or removes it.
+pub fn share(paths: &Paths, name: &str, source: Option<&Source>) -> Result<()> {
+    check_name(name)?;
+    let directory = paths.shared_mandates();
+    std::fs::create_dir_all(&directory)?;
+    let file = directory.join(name);
+    match source {
+        Some(source) => drop(sys::publish(&file, |file| Ok(serde_json::to_writer(file, source)?))?),
+        None if file.exists() => std::fs::remove_file(file)?,
+        None => {}
+    }
+    Ok(File::open(directory)?.sync_all()?)
+}
+
+pub fn remove_shared(paths: &Paths) -> Result<()> {
+    let directory = paths.shared_mandates();
+    Ok(if directory.exists() { std::fs::remove_dir_all(directory) } else { Ok(()) }?)
+}
+
+fn stem(path: &Path) -> String {
+    path.file_stem().unwrap_or_default().to_string_lossy().into()
+}
+
+fn complete(mut mandate: Mandate, stem: String, variables: &Variables) -> Result<Mandate> {
     // So that it can be suspended, if it names no actor either.
     if mandate.id().is_none() {
-        mandate.name = path.file_stem().map(|stem| stem.to_string_lossy().into());
+        mandate.name = Some(stem);
     }
-    with_profiles(mandate, variables).with_context(|| format!("in {}", path.display()))
+    with_profiles(mandate, variables)
 }
 
 /// Adds the rules of the profiles that a mandate names.
@@ -158,17 +235,24 @@ pub fn load_ceiling(
 }
 
 fn with_includes(path: &Path, variables: &Variables) -> Result<Mandate> {
-    load_within(path, variables, &mut Vec::new(), &mut (mandate::MAX_SIZE as u64), 0)
+    load_within(path, variables, &mut Reading::new(), 0)
 }
 
-fn load_within(
-    path: &Path,
-    variables: &Variables,
-    seen: &mut Vec<PathBuf>,
-    room: &mut u64,
-    depth: usize,
-) -> Result<Mandate> {
-    let mut read = || {
+/// The files of one mandate that have been read so far.
+struct Reading {
+    seen: Vec<PathBuf>,
+    texts: Vec<String>,
+    room: u64,
+}
+
+impl Reading {
+    fn new() -> Self {
+        Self { seen: Vec::new(), texts: Vec::new(), room: mandate::MAX_SIZE as u64 }
+    }
+}
+
+fn load_within(path: &Path, variables: &Variables, reading: &mut Reading, depth: usize) -> Result<Mandate> {
+let mut read = || {
         ensure!(
             depth <= MAX_INCLUDE_DEPTH,
             "includes are nested more than {MAX_INCLUDE_DEPTH} deep"
@@ -176,21 +260,22 @@ fn load_within(
         let (mut text, source) =
             (String::new(), if path == "-" { Path::new("/dev/stdin") } else { path });
         File::open(source)?
-            .take(*room + 1)
+            .take(reading.room + 1)
             .read_to_string(&mut text)
             .context("save it as UTF-8")?;
-        *room = room
+        reading.room = reading.room
             .checked_sub(text.len() as u64)
             .context("a mandate with its includes may not be larger than 4 MiB")?;
         let is_blank = text.trim_start_matches('\u{feff}').trim().is_empty();
         ensure!(depth > 0 || !is_blank, "the file is empty; to allow nothing, write allow = []");
-        seen.extend(path.canonicalize());
+        reading.seen.extend(path.canonicalize());
         let mut mandate = Mandate::parse(&variables.expand(&text)?).map_err(|why| anyhow!(why))?;
-        for include in std::mem::take(&mut mandate.include).0 {
+        reading.texts.push(text);
+for include in std::mem::take(&mut mandate.include).0 {
             let include = path.with_file_name("").join(include);
             // A file that comes a second time has nothing to add, and so a cycle ends.
-            if !include.canonicalize().is_ok_and(|include| seen.contains(&include)) {
-                let part = load_within(&include, variables, seen, room, depth + 1)?;
+            if !include.canonicalize().is_ok_and(|include| reading.seen.contains(&include)) {
+                let part = load_within(&include, variables, reading, depth + 1)?;
                 mandate.absorb(part).map_err(|why| anyhow!("{}: {why}", include.display()))?;
             }
         }

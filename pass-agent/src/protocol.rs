@@ -11,10 +11,10 @@ use pass_common::{
     mandate::Mandate,
     pass::{Binding, SignedPass},
     reason::{Lane, Reason, Refusal},
-    record::{Container, Member, Mode, Protected, Text, Trust, Update},
+    record::{Container, Member, Mode, Protected, Text, Trust, TrustedKey, Update}, chain::Head,
     review::{self, Item, Ruling},
     state::Denial,
-    statement::{Content, Credential, Statement},
+    statement::{Content, Credential, PublicKey, Statement},
     tool::ToolAction,
 };
 use serde::{Deserialize, Serialize};
@@ -35,6 +35,14 @@ pub const REVIEWS: &str = "/v1/reviews";
 pub const RULINGS: &str = "/v1/rulings";
 pub const OWN_RULINGS: &str = "/v1/rulings/root";
 pub const SYNC: &str = "/v1/log/sync";
+
+pub const FLEET: &str = "/v1/fleet";
+pub const NODES: &str = "/v1/fleet/nodes";
+pub const FORGET: &str = "/v1/fleet/nodes/forget";
+pub const TRUST: &str = "/v1/fleet/issuers";
+pub const DISTRUST: &str = "/v1/fleet/issuers/remove";
+pub const INSTALL: &str = "/v1/fleet/mandates";
+pub const AMEND: &str = "/v1/fleet/amendments";
 
 /// Where a session finds the rest.
 pub const INTERNAL_HOST: &str = "pass.internal";
@@ -177,7 +185,7 @@ pub enum Ruled {
     ByAccount(String, Ruling),
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(PartialEq, Serialize, Deserialize)]
 pub struct ReviewView {
     pub item: Item,
     pub session_name: String,
@@ -270,6 +278,69 @@ pub struct Denials {
 #[derive(Serialize, Deserialize)]
 pub struct Count {
     pub count: usize,
+    /// Present if it was published to a fleet.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub nodes: Option<Confirmation>,
+}
+
+/// The names of the nodes that have put something in force, and of those that have yet to say so.
+#[derive(Serialize, Deserialize)]
+pub struct Confirmation {
+    pub confirmed: Vec<String>,
+    pub unconfirmed: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Contact {
+    pub in_contact: bool,
+    /// What went wrong last, if etcd has not been heard from since.
+    pub problem: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct NodeView {
+    pub id: String,
+    pub name: String,
+    /// It has not reported for longer than its timeout, and so has closed.
+    pub is_silent: bool,
+    pub heard_ms_ago: u64,
+    /// How many published changes it has yet to confirm.
+    pub behind: usize,
+    pub sessions: usize,
+    pub key: PublicKey,
+    pub head: Head,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct FleetView {
+    pub issuers: Vec<TrustedKey>,
+    pub mandates: Vec<String>,
+    pub sessions: Vec<ListedSession>,
+}
+
+#[derive(PartialEq, Serialize, Deserialize)]
+pub struct ListedSession {
+    pub id: Text,
+    pub name: String,
+    pub mandate: Option<String>,
+}
+
+/// Without a source, the mandate of that name is removed.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SharedMandate {
+    pub name: String,
+    pub source: Option<Source>,
+}
+
+/// A mandate as it is written, for nodes that have none of its files.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Source {
+    /// Its name, if it states none.
+    pub stem: String,
+    /// Its own, and then those of all that it includes.
+    pub texts: Vec<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -361,6 +432,8 @@ pub struct Status {
     /// Of the commits and denials, the share that has a receipt.
     pub receipt_emission: Option<f64>,
     pub slow_lane_reasons: BTreeMap<Reason, u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fleet: Option<Contact>,
 }
 
 impl Status {
@@ -368,6 +441,7 @@ impl Status {
     pub fn ailment(&self) -> Option<&'static str> {
         (!self.log_has_room)
             .then_some("the log's disk is full, so actions are denied; free some space")
+.or(self.fleet.as_ref().filter(|fleet| !fleet.in_contact).map(|_| "the node is cut off from its fleet, so actions are denied; `pass-agent status` says why"))
     }
 }
 

@@ -9,7 +9,8 @@ impl Grant {
         let generation = self.generation.get();
         self.handle.get() == handle.0
             && self.scope[0].get() == session.handle.get()
-            && (generation == session.generation.get() || generation == Self::BASE)
+            && (generation == Self::BASE || generation == session.generation.get()
+ && now_boot_ns <= session.contact_until_boot_ns.get().wrapping_sub(1))
             && now_boot_ns < self.deadline_boot_ns.get()
     }
 
@@ -107,6 +108,9 @@ mod tests {
         assert_eq!(grant.check(HANDLE, &session, 9), Outcome::Committed);
         assert_eq!(grant.check(HANDLE, &session, 10), Outcome::Ended);
         assert_eq!(grant.check(Handle::new(2, 0), &session, 9), Outcome::Ended);
+        session.contact_until_boot_ns.set(5);
+        assert_eq!([4, 5].map(|now| grant.is_live(HANDLE, &session, now)), [true, false]);
+        session.contact_until_boot_ns.set(0);
         session.generation.add(1);
         assert_eq!(grant.spend_use(HANDLE, &session, 9), Outcome::Ended);
     }

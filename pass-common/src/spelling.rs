@@ -115,6 +115,12 @@ spelled! {
     Amount(Decimal), parse_amount, |amount| amount.normalize().to_string();
 }
 
+impl Default for Amount {
+    fn default() -> Self {
+        Self(Decimal::ZERO)
+    }
+}
+
 /// A list that may be written as its one item.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct List<T>(pub Vec<T>);

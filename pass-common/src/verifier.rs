@@ -8,7 +8,7 @@ use base64::{
 };
 use ed25519_dalek::VerifyingKey;
 use jiff::{SignedDuration, Timestamp};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use crate::{
@@ -41,7 +41,7 @@ pub struct Issuer {
 }
 
 /// What a key's word counts for. Each is given separately.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Trust {
     pub passes: bool,
     pub credentials: bool,
@@ -288,14 +288,25 @@ fn parse(file: &[u8]) -> Result<(Pass, String, Envelope), Refusal> {
 
 /// The id that a file claims, for naming a pass that was refused. It proves nothing.
 pub fn claimed_id(file: &[u8]) -> Option<String> {
+    claims(file)?.pass_id.filter(|id| id.len() <= MAX_ID)
+}
+
+/// The same for its session, which says where to send it.
+pub fn claimed_session(file: &[u8]) -> Option<String> {
+    claims(file)?.holder["runtime_session_id"].as_str().map(Into::into)
+}
+
+#[derive(Deserialize)]
+struct Claims {
+    pass_id: Option<String>,
+    #[serde(default)]
+    holder: serde_json::Value,
+}
+
+fn claims(file: &[u8]) -> Option<Claims> {
     #[derive(Deserialize)]
     struct File {
-        pass: Claim,
+        pass: Claims,
     }
-    #[derive(Deserialize)]
-    struct Claim {
-        pass_id: String,
-    }
-    let file: File = serde_json::from_slice(&decode(file).ok()?).ok()?;
-    Some(file.pass.pass_id).filter(|id| id.len() <= MAX_ID)
+    Some(serde_json::from_slice::<File>(&decode(file).ok()?).ok()?.pass)
 }

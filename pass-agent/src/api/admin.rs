@@ -13,6 +13,7 @@ use tokio::{
 
 use super::{Call, Flows, Forbidden, PATIENCE, Reply, converse, json, member::Caller, session};
 use crate::{
+    fleet::Fleet,
     kernel::Table,
     protocol::*,
     sys::{account, cgroup},
@@ -34,6 +35,7 @@ pub trait Node: 'static {
 
 pub struct Admin<N> {
     pub(super) flows: Rc<Flows>,
+    pub(super) fleet: Option<Rc<Fleet>>,
     cgroups: Table<u64, Handle>,
     node: Rc<N>,
 }
@@ -62,8 +64,8 @@ impl Drop for Seat {
 }
 
 impl<N: Node> Admin<N> {
-    pub fn new(flows: Rc<Flows>, node: Rc<N>) -> Result<Rc<Self>> {
-        Ok(Rc::new(Self { cgroups: flows.planner.kernel.table("CGROUPS")?, flows, node }))
+    pub fn new(flows: Rc<Flows>, fleet: Option<Rc<Fleet>>, node: Rc<N>) -> Result<Rc<Self>> {
+        Ok(Rc::new(Self { cgroups: flows.planner.kernel.table("CGROUPS")?, flows, fleet, node }))
     }
 
     pub async fn serve(self: Rc<Self>, listener: UnixListener) {
@@ -81,7 +83,7 @@ impl<N: Node> Admin<N> {
                 (self.clone(), self.caller(&stream).map_err(|error| error.to_string()));
             if let Ok(Some(pid)) = caller {
                 spawn_local(converse(stream, MAX_BODY, async move |call| {
-                    admin.route(call, pid).await
+                    admin.route_root(call, pid).await
                 }));
             } else if let Some(seat) = Seat::take(&guests, &stream) {
                 spawn_local(tokio::time::timeout(
@@ -136,12 +138,19 @@ impl<N: Node> Admin<N> {
         match (&call.method, &*call.path) {
 (&Method::POST, REVIEWS) => {
 let signed = call.parse()?;
-                json(self.flows.jobs.call(move |engine| engine.list_reviews(Some(signed))).await??)
-            }
-            (&Method::POST, RULINGS) => {
-                json(self.flows.rule(Ruled::Signed(call.parse()?)).await?)
-            }
-            _ => Err(Forbidden(format!(
+                let own = self.flows.jobs.call(move |engine| engine.list_reviews(Some(signed))).await??;
+self.with_others_reviews(own).await
+}
+(&Method::POST, RULINGS) => {
+// Anyone can call this, so the signature is checked before etcd is troubled.
+let signed = call.parse()?;
+let signed = self.flows.jobs.call(move |engine| engine.check_ruler(&signed).map(|()| signed)).await??;
+match self.forward_if_remote(&call).await? {
+None => json(self.flows.rule(Ruled::Signed(signed)).await?),
+answer => Ok(answer),
+}
+}
+_ => Err(Forbidden(format!(
 "only root may do this; run it with sudo, or as an approver give --key. Members of the group {} need neither for sessions of their own, once they have logged in anew",
 self.flows.planner.config.borrow().group
 )).into()),

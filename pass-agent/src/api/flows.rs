@@ -63,7 +63,7 @@ impl Flows {
         {
             request.mode = Mode::Landlock;
         }
-        let (plan, request) =
+let (plan, request) =
             self.plan(move |planner| (planner.plan_session(&request, caller), request)).await?;
         Ok(self
             .settled(
@@ -105,7 +105,7 @@ impl Flows {
             let plan = self.plan(move |planner| planner.plan_mandate(&footing, policy)).await??;
             self.jobs.call(move |engine| engine.rearm(session, plan)).await??;
         }
-        Ok(self.settled(Count { count }).await)
+        Ok(self.settled(Count { count, nodes: None }).await)
     }
 
     /// Extends grants and protections over file systems that were just mounted at these points.
@@ -136,7 +136,19 @@ impl Flows {
                 .unwrap_or_else(|| String::from(Box::<str>::from(json)))
         });
         let pass = self.verify(file.into());
-        self.jobs.call(move |engine| engine.commit_action(pass, &action, session.as_deref())).await
+        let inputs = Arc::new((action, session));
+self.steps(move |engine, _| engine.commit_action(pass.clone(), &inputs.0, inputs.1.as_deref())).await
+    }
+
+    pub async fn gate_calls(&self, session: String, calls: Calls) -> Result<Vec<Verdict>> {
+        let inputs = Arc::new((session, calls));
+        loop {
+            let inputs = inputs.clone();
+            match self.jobs.call(move |engine| engine.gate_calls(&inputs.0, &inputs.1)).await?? {
+                Ok(verdicts) => return Ok(verdicts),
+                Err(pending) => _ = pending.await,
+            }
+        }
     }
 
     /// One verdict, or if the request is wider than the mandate, one for each part that it allows.
@@ -203,16 +215,25 @@ impl Flows {
         .await
     }
 
-    /// Runs `step` on the engine, and once more with a plan if it asks for one.
+    /// For a step that may grant something, which the rest of the daemon must then know of.
     async fn decide(
         &self,
         step: impl Fn(&mut Engine, Option<Result<Plan>>) -> Step + Clone + Send + 'static,
     ) -> Result<Verdict> {
-        let mut plan = None;
+Ok(self.settled(self.steps(step).await?).await)
+}
+
+/// Runs `step` on the engine, and again when it has the plan or the fleet's answer that it wants.
+    async fn steps(
+        &self,
+        step: impl Fn(&mut Engine, Option<Result<Plan>>) -> Step + Clone + Send + 'static,
+    ) -> Result<Verdict> {
+let mut plan = None;
         loop {
             let step = step.clone();
             match self.jobs.call(move |engine| step(engine, plan)).await? {
-                Step::Decided(verdict) => return Ok(self.settled(*verdict).await),
+                Step::Decided(verdict) => return Ok(*verdict),
+Step::Waits(pending, kept) => { let _ = pending.await; plan = kept.map(|plan| *plan); }
                 Step::NeedsPlan(subject) => {
                     plan = Some(self.plan(move |planner| planner.plan(&subject)).await?)
                 }

@@ -1,7 +1,9 @@
 //! The API: HTTP and JSON under `/v1`, on the admin socket and at `pass.internal` in each session.
 
 mod admin;
+mod fleet;
 mod flows;
+mod following;
 mod member;
 mod session;
 

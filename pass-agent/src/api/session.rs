@@ -35,8 +35,7 @@ pub(super) async fn route(flows: &Flows, call: Call, session: Option<String>) ->
             json(flows.jobs.call(move |engine| engine.report_outcome(&session, report)).await??)
         }
         (&Method::POST, CALLS) => {
-            let (session, calls) = (named()?, call.parse()?);
-            json(flows.jobs.call(move |engine| engine.gate_calls(&session, calls)).await??)
+            json(flows.gate_calls(named()?, call.parse()?).await?)
         }
         (&Method::POST, TOOLS) => {
             let (session, listing) = (named()?, call.parse()?);

@@ -12,12 +12,12 @@ use pass_common::{
     record::{Revoked, Update},
 };
 
-use super::Context;
+use super::{Context, fleet::show_count};
 use crate::{
     client::Client,
     config::Config,
-    mandate_file::{Variables, load},
-    protocol::{self, Count, SessionView, UpdateSession},
+    mandate_file::{Variables, load, read_source},
+    protocol::{self, Count, FleetView, SessionView, Status, UpdateSession},
 };
 
 #[derive(Subcommand)]
@@ -46,10 +46,8 @@ impl Command {
     pub fn execute(self, context: &Context) -> Result<ExitCode> {
         let revoke = |revoked| {
             let ended: Count = Client::connect(&context.paths)?.post(protocol::REVOKE, &revoked)?;
-            context.output.show(&ended, |ended| {
-                [format!("The mandate is out of force. Live passes ended: {}.", ended.count)]
-            })
-        };
+            show_count(context, &ended, format!("The mandate is out of force. Live passes ended: {}.", ended.count))
+};
         match self {
             Self::Check { file } => check(context, &file),
             Self::Amend { file } => amend(context, &file),
@@ -60,13 +58,8 @@ impl Command {
                     if Path::new(&mandate).is_file() { id_of(context, mandate)? } else { mandate };
                 let sessions: Count =
                     Client::connect(&context.paths)?.post(protocol::RESUME, &id)?;
-                context.output.show(&sessions, |sessions| {
-                    [format!(
-                        "The mandate is in force. Sessions given their passes again: {}.",
-                        sessions.count
-                    )]
-                })
-            }
+                show_count(context, &sessions, format!("The mandate is in force. Sessions given their passes again: {}.", sessions.count))
+}
         }
     }
 }
@@ -78,9 +71,12 @@ fn id_of(context: &Context, name_or_file: String) -> Result<String> {
             .id()
             .context("the mandate has no name");
     }
-    let sessions: Vec<SessionView> = Client::connect(&context.paths)?.get(protocol::SESSIONS)?;
-    let is_known = sessions.iter().any(|session| session.mandate.as_ref() == Some(&name_or_file));
-    ensure!(
+    let mut client = Client::connect(&context.paths)?;
+let sessions: Vec<SessionView> = client.get(protocol::SESSIONS)?;
+let is_it = |mandate: &Option<String>| mandate.as_ref() == Some(&name_or_file);
+let is_known = sessions.iter().any(|session| is_it(&session.mandate))
+|| is_for_fleet(&mut client)? && client.get::<FleetView>(protocol::FLEET)?.sessions.iter().any(|session| is_it(&session.mandate));
+ensure!(
         is_known,
         "no session has a mandate named {name_or_file:?}; `pass-agent session list` shows them, or give the mandate's file"
     );
@@ -88,7 +84,7 @@ fn id_of(context: &Context, name_or_file: String) -> Result<String> {
 }
 
 fn check(context: &Context, file: &Path) -> Result<ExitCode> {
-    let (mandate, config) = (load(file, &Variables::here())?, Config::load(&context.paths.config)?);
+    let (mandate, config) = (load(file, &Variables::here())?, Config::read(&context.paths.config)?);
     let policy = config.compile(mandate).map_err(|why| anyhow!("in {}: {why}", file.display()))?;
     let report = serde_json::json!({"name": policy.mandate.id(), "policy_digest": policy.digest, "mandate": policy});
     context.output.show(&report, |_| {
@@ -119,7 +115,12 @@ fn check(context: &Context, file: &Path) -> Result<ExitCode> {
 }
 
 fn amend(context: &Context, file: &Path) -> Result<ExitCode> {
-    let (id, mut client) = (load(file, &Variables::here())?.id(), Client::connect(&context.paths)?);
+    let mut client = Client::connect(&context.paths)?;
+if is_for_fleet(&mut client)? {
+let sessions: Count = client.post(protocol::AMEND, &read_source(file)?)?;
+return show_count(context, &sessions, format!("Amended. Open sessions under it: {}.", sessions.count));
+}
+let id = load(file, &Variables::here())?.id();
     let mut sessions: Vec<SessionView> = client.get(protocol::SESSIONS)?;
     sessions.retain(|session| session.open && session.mandate == id);
     ensure!(
@@ -140,4 +141,9 @@ fn amend(context: &Context, file: &Path) -> Result<ExitCode> {
         context.output.show(&updated, super::sessions::describe)?;
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// A member's commands are for their own sessions, on this node.
+fn is_for_fleet(client: &mut Client) -> Result<bool> {
+    Ok(nix::unistd::geteuid().is_root() && client.get::<Status>(protocol::STATUS)?.fleet.is_some())
 }

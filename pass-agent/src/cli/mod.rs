@@ -3,10 +3,12 @@
 mod asking;
 mod base;
 mod conformance;
+mod fleet;
 mod grants;
 mod inputs;
 mod launch;
 mod learn;
+mod logs;
 mod mandates;
 mod manual;
 mod mcp;
@@ -65,7 +67,11 @@ enum Command {
     Unload,
     /// Show what the daemon enforces
     #[command(after_help = "Example:\n  sudo pass-agent status --json")]
-    Status,
+    Status {
+        /// Show this node of the fleet, and not this host
+        #[arg(long, value_name = "NAME")]
+        node: Option<String>,
+    },
     /// Exit with 0 if the daemon answers and can record
     #[command(after_help = "Example:\n  sudo pass-agent health")]
     Health,
@@ -106,6 +112,9 @@ enum Command {
     /// Read, check and export the receipt log
     #[command(subcommand)]
     Receipts(receipts::Command),
+    /// Share issuers and mandates with all nodes, and drop nodes that are gone
+#[command(subcommand)]
+Fleet(fleet::Command),
     Conformance(conformance::Conformance),
     Manual(manual::Manual),
     Sleep(sleep::Sleep),
@@ -173,7 +182,7 @@ fn execute(Cli { root, json, command }: Cli) -> Result<ExitCode> {
         Command::Run(run) => run.execute(context),
         Command::Daemon(flags) => node::daemon(context, flags.mode(), flags.observe),
         Command::Unload => node::unload(context),
-        Command::Status => node::status(context),
+        Command::Status { node } => node::status(context, node),
         Command::Health => node::health(context),
         Command::Config(command) => command.execute(context),
         Command::Doctor => node::doctor(context),
@@ -198,7 +207,8 @@ fn execute(Cli { root, json, command }: Cli) -> Result<ExitCode> {
         Command::Credential(command) => command.execute(context),
         Command::Price(command) => command.execute(context),
         Command::Receipts(command) => command.execute(context),
-        Command::Conformance(command) => command.execute(context),
+        Command::Fleet(command) => command.execute(context),
+Command::Conformance(command) => command.execute(context),
         Command::Manual(command) => command.execute(),
         Command::Sleep(command) => command.execute(context),
     }

@@ -7,13 +7,13 @@ use pass_common::record::Mode;
 
 use super::Context;
 use crate::{
-    client::Client,
+    client::{self, Client},
     config::{Config, LogFormat},
     daemon,
     kernel::{self, requirements},
     keys,
     mandate_file::{self, Variables},
-    protocol::{self, Status},
+    protocol::{self, Contact, NodeView, Status},
     text::word,
 };
 
@@ -38,7 +38,7 @@ impl ConfigCommand {
         let config = Config::load(&file)?;
         let (issuers, mut mandates) = (keys::issuers(&config)?.len(), 0);
         let variables =
-            Variables { home: Some("/root".into()), workspace: Some("/workspace".into()) };
+            Variables::for_checking();
         let installed = std::fs::read_dir(file.with_file_name("mandates"))
             .into_iter()
             .flatten()
@@ -80,7 +80,7 @@ pub fn daemon(context: &Context, mode: Mode, observing: bool) -> Result<ExitCode
     // A full disk must not take the daemon down through its own diagnostics.
     let logger =
         logger.log_internal_errors(false).with_max_level(level.unwrap_or(tracing::Level::INFO));
-    match Config::load(&context.paths.config).map(|config| config.log_format) {
+    match Config::read(&context.paths.config).map(|config| config.log_format) {
         Ok(LogFormat::Json) => logger.json().flatten_event(true).init(),
         _ => logger.init(),
     }
@@ -103,7 +103,15 @@ pub fn unload(context: &Context) -> Result<ExitCode> {
         .show(&serde_json::json!({"enforcing": false}), |_| ["Enforcement is lifted.".into()])
 }
 
-pub fn status(context: &Context) -> Result<ExitCode> {
+#[derive(serde::Serialize)]
+struct WithNodes {
+    #[serde(flatten)]
+    status: Status,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    nodes: Option<Vec<NodeView>>,
+}
+
+pub fn status(context: &Context, node: Option<String>) -> Result<ExitCode> {
     let mut client =
         Client::connect(&context.paths).map_err(|error| match context.paths.pins().exists() {
             true => {
@@ -111,7 +119,15 @@ pub fn status(context: &Context) -> Result<ExitCode> {
             }
             false => error,
         })?;
-    context.output.show(&client.get::<Status>(protocol::STATUS)?, |status| {
+    let status: Status = client.get(&client::on_node(protocol::STATUS, node))?;
+// Only root may ask, and etcd may be away.
+let is_worth_asking = status.fleet.as_ref().is_some_and(|fleet| fleet.in_contact);
+let nodes: Option<Vec<NodeView>> = is_worth_asking.then(|| client.get(protocol::NODES).ok()).flatten();
+context.output.show(&WithNodes { status, nodes }, |WithNodes { status, nodes }| {
+let fleet = status.fleet.as_ref().map(|Contact { in_contact, problem }| {
+let state = if *in_contact { "in contact" } else { "CUT OFF, so actions are denied" };
+format!("fleet      {state}{}", problem.as_ref().map(|why| format!("; {why}")).unwrap_or_default())
+});
         let reduced = match status.mode {
 Mode::Full => "",
 Mode::NetworkOnly => ": TCP and UDP alone",
@@ -150,6 +166,9 @@ let percent =
         .chain((!status.config_ok).then(|| "config     the file has a mistake, and an older one is in force; run `pass-agent config check`".into()))
         .chain((status.over_quota > 0).then(|| format!("quota      {} sessions have used up their share of the log, and are denied", status.over_quota)))
         .chain(status.unshipped.map(|count| format!("collector  {count} records wait")))
+.chain(fleet)
+.chain(nodes.iter().flatten().map(super::fleet::describe_node))
+.collect::<Vec<_>>()
     })
 }
 

@@ -186,7 +186,7 @@ impl Present {
 impl Verify {
     pub fn execute(self, context: &Context) -> Result<ExitCode> {
         let (file, at) = (read_input(&self.pass)?, self.at.unwrap_or_else(Timestamp::now));
-        let max_lifetime = Config::load(&context.paths.config)?.max_lifetime.0.try_into()?;
+        let max_lifetime = Config::read(&context.paths.config)?.max_lifetime.0.try_into()?;
         let verifier =
             Verifier { issuers: vec![Issuer::new(keys::read_public(&self.key)?)], max_lifetime };
         let result = verifier.verify(&file, at).and_then(|pass| pass.check_window(at));
@@ -208,14 +208,13 @@ impl Revoke {
             (.., session) => Revoked::Epoch(session),
         };
         let reply: Count = Client::connect(&context.paths)?.post(protocol::REVOKE, &revoked)?;
-        context.output.show(&reply, |reply| match reply.count {
-            0 => {
-                ["Revoked. No such pass was live; `pass-agent session list` shows those that are."
-                    .into()]
-            }
-            count => [format!("Revoked. Live passes ended: {count}.")],
-        })
-    }
+        let done = match (reply.count, &reply.nodes) {
+(0, None) => "Revoked. No such pass was live; `pass-agent session list` shows those that are.".into(),
+(count, None) => format!("Revoked. Live passes ended: {count}."),
+(count, Some(_)) => format!("Revoked. Live passes ended on this node: {count}."),
+};
+super::fleet::show_count(context, &reply, done)
+}
 }
 
 /// Reads one byte past the limit at most, which is enough to be refused for size.

@@ -19,28 +19,30 @@ use pass_common::{
 use serde::Deserialize;
 
 use super::Context;
-use crate::{keys, log, text::word};
+use crate::{keys, log, text::word, views::verification::Evidence};
 
 /// Writes the newest session of that name, or the one with that id. The manifest vouches that no
-/// record of it is missing, so the whole log is verified on the way.
-pub fn export(context: &Context, wanted: &str, out: Option<&Path>) -> Result<ExitCode> {
-    let (directory, key) = (context.paths.log(), keys::read_private(&context.paths.node_key())?);
-    let mut selection = None;
-    log::for_each_line(&directory, |line| {
-        if let Some(Header { kind: kind @ ("session" | "pass" | "mandate"), .. }) =
-            Header::parse(line)
-        {
-            Selection::note(
-                &mut selection,
-                Record::parse(kind, line).context("a record's kind is unknown")??,
-                wanted,
-            );
-        }
-        Ok(())
-    })?;
-    let mut selection = selection.with_context(|| {
+/// record of it is missing, so the whole log is verified on the way. This node signs it, whichever wrote that log.
+pub fn export(context: &Context, logs: Vec<Evidence>, wanted: &str, out: Option<&Path>) -> Result<ExitCode> {
+    let key = keys::read_private(&context.paths.node_key())?;
+    let mut found = Vec::new();
+    for evidence in logs {
+        let mut selection = None;
+        log::for_each_line(&evidence.directory, |line| {
+            if let Some(Header { kind: kind @ ("session" | "pass" | "mandate"), time, .. }) = Header::parse(line) {
+                let record = Record::parse(kind, line).context("a record's kind is unknown")??;
+                Selection::note(&mut selection, record, time, wanted);
+            }
+            Ok(())
+        })?;
+        found.extend(selection.map(|selection| (selection, evidence)));
+    }
+    let newest = found.into_iter().max_by(|(one, _), (other, _)| one.opened.cmp(&other.opened));
+    let (mut selection, evidence) = newest.with_context(|| {
         format!("the log has no session {wanted:?}; `pass-agent receipts list` shows the names")
     })?;
+    let Evidence { directory, key: writer, mut kept } = evidence;
+    kept.extend(log::saved_head(&directory)?);
 
     let mut sink: BufWriter<Box<dyn Write>> = BufWriter::new(match out {
         Some(path) => Box::new(
@@ -49,7 +51,7 @@ pub fn export(context: &Context, wanted: &str, out: Option<&Path>) -> Result<Exi
         None => Box::new(io::stdout().lock()),
     });
     let (mut audit, mut lines) = (
-        Audit::new(key.verifying_key(), log::saved_head(&directory)?.as_slice())?,
+        Audit::new(writer, &kept)?,
         Lines::default(),
     );
     log::for_each_line(&directory, |line| {
@@ -94,11 +96,12 @@ pub fn verify(context: &Context, bundle: &Path, key: VerifyingKey) -> Result<Exi
 /// One session, and the ids by which the node's other records bear on it.
 struct Selection {
     session: Text,
+    opened: String,
     ids: HashSet<String>,
 }
 
 impl Selection {
-    fn note(found: &mut Option<Self>, record: Record, wanted: &str) {
+    fn note(found: &mut Option<Self>, record: Record, time: &str, wanted: &str) {
         match (record, found.as_mut()) {
             (Record::Session(change), _) => {
                 if let SessionChange { session, change: Change::Opened(opening), .. } = *change
@@ -107,7 +110,7 @@ impl Selection {
                     let holder = opening.binding.holder;
                     *found = Some(Self {
                         ids: [holder.agent_id, holder.principal_id].into_iter().flatten().collect(),
-                        session,
+ opened: time.into(), session,
                     });
                 }
             }
@@ -135,7 +138,7 @@ impl Selection {
         }
         let Some(Header { kind, .. }) = Header::parse(line) else { return Ok(false) };
         Ok(match kind {
-            "snapshot" | "checkpoint" | "start" => false,
+            "snapshot" | "checkpoint" | "start" | "fleet" => false,
             "price" => true,
             "credential" | "resumption" | "revocation" => {
                 match Record::parse(kind, line).context("a record's kind is unknown")?? {

@@ -13,7 +13,7 @@ use jiff::Timestamp;
 use nix::poll::{PollFd, PollFlags, poll};
 use pass_common::{reason::Reason, spelling};
 
-use super::{Context, misuse, output, proof, report};
+use super::{Context, logs::Logs, misuse, output, proof, report};
 use crate::{
     client::Client,
     keys,
@@ -42,6 +42,8 @@ pub enum Command {
         /// Write to this file, and not to standard output
         #[arg(long, value_name = "FILE")]
         out: Option<PathBuf>,
+#[command(flatten)]
+logs: Logs,
     },
     /// Check that no record was edited, removed, moved or cut off. Needs no daemon
     #[command(
@@ -97,7 +99,7 @@ impl Command {
         match self {
             Self::List(list) => list.execute(context),
             Self::Report(report) => report.execute(context),
-            Self::Export { session, out } => proof::export(context, &session, out.as_deref()),
+            Self::Export { session, out, logs } => proof::export(context, logs.find(context, false)?, &session, out.as_deref()),
             Self::Verify { log, key, checkpoint } => verify(context, log, key, checkpoint),
         }
     }
@@ -224,12 +226,12 @@ fn verify(
     key: Option<PathBuf>,
     checkpoint: Option<PathBuf>,
 ) -> Result<ExitCode> {
-    let directory = log.unwrap_or_else(|| context.paths.log());
-    let key = keys::read_public(&key.unwrap_or_else(|| context.paths.node_public_key()))?;
-    if directory.is_file() || directory == std::path::Path::new("-") {
-        return proof::verify(context, &directory, key);
-    }
-    let kept = checkpoint.as_deref().map(log::read_head).transpose()?;
-    let summary = verification::verify(&directory, key, kept, |_| Ok(()))?;
-    context.output.show(&summary, verification::describe)
+    if let Some(bundle) = log.as_ref().filter(|log| log.is_file() || *log == std::path::Path::new("-")) {
+let key = keys::read_public(&key.unwrap_or_else(|| context.paths.node_public_key()))?;
+return proof::verify(context, bundle, key);
+}
+let mut evidence = Logs::new(log, key).find(context, true)?.remove(0);
+evidence.kept.extend(checkpoint.as_deref().map(log::read_head).transpose()?);
+let summary = verification::verify(&evidence, |_| Ok(()))?;
+context.output.show(&summary, verification::describe)
 }

@@ -10,8 +10,8 @@ use std::{
 use anyhow::{Context as _, Result, bail};
 use clap::Args;
 
-use super::{Context, misuse, output};
-use crate::{keys, log, views::report};
+use super::{Context, logs::Logs, misuse, output};
+use crate::{log, views::report};
 
 /// Write one HTML page: lanes over time, budgets, unused authority, and whether the log verifies
 #[derive(Args)]
@@ -23,6 +23,8 @@ pub struct Report {
     /// Write to this file, and not to standard output
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
+#[command(flatten)]
+logs: Logs,
 }
 
 impl Report {
@@ -30,14 +32,15 @@ impl Report {
         if self.out.is_none() && !context.output.json && io::stdout().is_terminal() {
             misuse("the report is a web page; save it, as in --out report.html");
         }
-        let directory = context.paths.log();
         // What would fail in the end should not take a long log's time first.
-        match &self.session {
-            Some(session) => log::find_session(&directory, session).map(drop)?,
-            None => log::Reader::open(&directory).map(drop)?,
-        }
-        let key = keys::read_public(&context.paths.node_public_key())?;
-        let cannot_write = |path: &PathBuf| {
+let directories = self.logs.directories(context);
+directories.iter().try_for_each(|directory| log::Reader::open(directory).map(drop))?;
+if let Some(session) = &self.session {
+let found = directories.iter().map(|directory| log::find_session(directory, session).map(drop));
+found.reduce(Result::or).transpose()?;
+}
+let logs = self.logs.find(context, false)?;
+let cannot_write = |path: &PathBuf| {
             format!("cannot write {}; name another place with --out", path.display())
         };
         let mut out: Box<dyn io::Write> = match &self.out {
@@ -45,7 +48,7 @@ impl Report {
             None => Box::new(io::stdout()),
         };
 
-        let report = report::gather(&directory, key, self.session);
+        let report = report::gather(&logs, self.session);
         if context.output.json {
             output::write_json(&mut out, &serde_json::to_string(&report)?)?;
         } else {

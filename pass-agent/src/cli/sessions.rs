@@ -66,7 +66,11 @@ pub enum Command {
     },
     /// Show the sessions and their live passes
     #[command(after_help = "Example:\n  sudo pass-agent session list")]
-    List,
+    List {
+        /// Those of this node of the fleet, and not this host's
+        #[arg(long, value_name = "NAME")]
+        node: Option<String>,
+    },
     /// End a session's passes. Its processes stay denied until its cgroup is removed
     #[command(after_help = "Example:\n  sudo pass-agent session close build")]
     Close { name: String },
@@ -122,8 +126,8 @@ impl Command {
                     describe,
                 )
             }
-            Self::List => {
-                let sessions: Vec<SessionView> = client.get(protocol::SESSIONS)?;
+            Self::List { node } => {
+ let sessions: Vec<SessionView> = client.get(&client::on_node(protocol::SESSIONS, node))?;
                 sessions.iter().try_fold(ExitCode::SUCCESS, |_, session| {
                     context.output.show(session, describe)
                 })

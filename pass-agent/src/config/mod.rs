@@ -1,5 +1,6 @@
 //! Where things are, and the configuration file.
 
+mod fleet;
 mod proxy;
 
 use std::{
@@ -25,7 +26,7 @@ use pass_common::{
 use rustls::pki_types::{CertificateDer, pem::PemObject as _};
 use serde::Deserialize;
 
-pub use self::proxy::Proxy;
+pub use self::{fleet::FleetConfig, proxy::Proxy};
 
 /// Everything that the daemon leaves on a node.
 #[derive(Clone)]
@@ -88,6 +89,11 @@ impl Paths {
         self.run.with_added_extension("trust").join(name)
     }
 
+    /// The mandates that the fleet has installed.
+    pub fn shared_mandates(&self) -> PathBuf {
+        self.state.join("mandates")
+    }
+
     pub fn ceiling(&self) -> PathBuf {
         self.config.with_file_name("ceiling.toml")
     }
@@ -128,10 +134,11 @@ pub struct Config {
     pub session_quota: Size,
     pub collector: Option<String>,
     pub default_mandate: Option<String>,
-    /// For the daemon and for `run`, where no flag names one.
+    /// For the daemon where no flag names one. `Landlock` also holds for `run`.
     pub mode: Mode,
     pub group: String,
     pub proxy: Option<Proxy>,
+    pub fleet: Option<FleetConfig>,
     /// The mandates that each Kubernetes namespace may use.
     pub namespaces: BTreeMap<String, List<String>>,
 }
@@ -149,7 +156,7 @@ pub struct Webhook {
     pub url: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Purpose {
     Passes,
@@ -202,21 +209,28 @@ impl Default for Config {
             mode: Mode::Full,
             group: "pass-agent".into(),
             proxy: None,
+            fleet: None,
             namespaces: BTreeMap::new(),
         }
     }
 }
 
 impl Config {
-    /// An absent file means the defaults.
-    pub fn load(path: &Path) -> Result<Self> {
+    /// An absent file means the defaults. This looks at none of the files that it names, which may
+    /// be root's alone.
+    pub fn read(path: &Path) -> Result<Self> {
         let text = match fs::read_to_string(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Self::default()),
             result => {
                 result.with_context(|| format!("cannot read {} as UTF-8 text", path.display()))?
             }
         };
-        let mut config = Self::parse(&text).with_context(|| format!("fix {}", path.display()))?;
+        Self::parse(&text).with_context(|| format!("fix {}", path.display()))
+    }
+
+    /// With the files that it names.
+    pub fn load(path: &Path) -> Result<Self> {
+        let mut config = Self::read(path)?;
         for issuer in &mut config.issuers {
             issuer.key = path.with_file_name("").join(&issuer.key);
         }
@@ -224,6 +238,9 @@ impl Config {
             proxy
                 .read_password(&path.with_file_name(""))
                 .with_context(|| format!("fix [proxy] in {}", path.display()))?;
+        }
+        if let Some(fleet) = &mut config.fleet {
+            fleet.settle(&path.with_file_name("")).with_context(|| format!("fix [fleet] in {}", path.display()))?;
         }
         let of_proxy = config.proxy.iter_mut().flat_map(|proxy| &mut proxy.ca);
         for file in config.upstream_ca.0.iter_mut().chain(of_proxy) {
@@ -301,6 +318,7 @@ impl Config {
             collector,
             mode,
             proxy,
+            fleet,
             ..
         } = self.clone();
         let config = Self {
@@ -316,6 +334,7 @@ impl Config {
             collector,
             mode,
             proxy,
+            fleet,
             ..new.clone()
         };
         if config != new {

@@ -1,8 +1,10 @@
 //! The daemon: the engine on one thread, and all that waits for sockets on another.
 
 mod collector;
+mod errands;
 pub mod lock;
 mod mappings;
+mod membership;
 mod poster;
 mod reaper;
 mod reception;
@@ -28,6 +30,7 @@ use crate::{
     api::{Admin, Flows},
     config::{Config, Paths},
     engine::{Engine, Jobs},
+    fleet::Fleet,
     kernel::{Kernel, requirements},
     keys,
     sys::{self, mounts},
@@ -35,7 +38,7 @@ use crate::{
 
 /// Serves until SIGTERM or SIGINT. Enforcement stays when it returns, whichever way.
 pub fn run(paths: &Paths, mode: Mode, observing: bool) -> Result<()> {
-    let mode = Config::load(&paths.config)
+    let mode = Config::read(&paths.config)
         .ok()
         .filter(|_| mode == Mode::Full)
         .map_or(mode, |config| config.mode);
@@ -57,16 +60,24 @@ async fn serve(paths: &Paths, config: Config, kernel: Arc<Kernel>, observing: bo
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let hangups = signal(SignalKind::hangup())?;
     let (notices, inbox) = mpsc::unbounded_channel();
-    let (engine, jobs) =
+    let (engine, jobs, dispatch) =
         Engine::recover(paths.clone(), config.clone(), kernel.clone(), observing, notices.clone())?;
     let flows = Rc::new(Flows::new(&engine, jobs.clone(), notices));
+    let fleet = match config.fleet.clone() {
+Some(fleet) => Some(Rc::new(Fleet::new(fleet, engine.node().into()).await?)),
+None => None,
+};
     let (done, mut stopped) = oneshot::channel();
     std::thread::Builder::new().name("engine".into()).spawn(move || done.send(engine.run()))?;
 
     let warden = flows.settled(Warden::start(flows.clone(), config.clone(), inbox)?).await;
     spawn_local(relay_diagnostics(kernel.clone()));
     spawn_local(follow_mounts(flows.clone()));
-    spawn_local(Admin::new(flows.clone(), warden)?.serve(listen(paths)?));
+    let admin = Admin::new(flows.clone(), fleet.clone(), warden)?;
+if let Some((fleet, dispatch)) = fleet.zip(dispatch) {
+membership::start(fleet, flows.clone(), admin.clone(), dispatch).await;
+}
+spawn_local(admin.serve(listen(paths)?));
     spawn_local(mind_age(jobs.clone()));
     config
         .collector

@@ -6,7 +6,7 @@ use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
 use crate::{config::Config, gateway};
 
-/// Trusts what the gateway does, and goes through the company's proxy where that would.
+/// Trusts what the gateway does, and reaches names through the company's proxy unless they bypass it.
 pub fn agent(config: &Config, url: &str) -> ureq::Agent {
     let roots = gateway::roots(&config.further_roots());
     let roots: Vec<_> = roots.iter().map(|root| Certificate::from_der(root).to_owned()).collect();

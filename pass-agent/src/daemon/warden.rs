@@ -107,7 +107,7 @@ impl Warden {
 
     async fn follow_notices(self: Rc<Self>, mut inbox: mpsc::UnboundedReceiver<Notice>) {
         let (mut pending, mut seconds) =
-            (Vec::new(), tokio::time::interval(Duration::from_secs(1)));
+ (Pending::default(), tokio::time::interval(Duration::from_secs(1)));
         seconds.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
             let has_sessions = !self.sessions.borrow().is_empty();
@@ -138,7 +138,7 @@ impl Warden {
         }
     }
 
-    fn handle(self: &Rc<Self>, notice: Notice, pending: &mut Vec<JoinHandle<()>>) {
+    fn handle(self: &Rc<Self>, notice: Notice, Pending { lookups, hunts }: &mut Pending) {
         match notice {
             Notice::Opened { session, id, opening } => {
                 self.gateway.open(session, &id, &opening);
@@ -159,8 +159,8 @@ impl Warden {
                 self.gateway.end(session);
             }
             Notice::Granted { session, grant, action } => {
-                pending.retain(|task| !task.is_finished());
-                pending.extend(self.resolver.granted(session, grant, &action));
+                lookups.retain(|task| !task.is_finished());
+ lookups.extend(self.resolver.granted(session, grant, &action));
                 if let Action::Inspect(origin) = action {
                     self.gateway.inspect(session, origin);
                 }
@@ -170,7 +170,8 @@ impl Warden {
             }
             Notice::Unmapped { session, cgroup, insider, live, ended } => {
                 let kernel = self.kernel.clone();
-                pending.push(spawn_blocking(move || {
+                hunts.retain(|task| !task.is_finished());
+hunts.push(spawn_blocking(move || {
                     mappings::kill_holders(&kernel, session, &cgroup, insider, &live, &ended)
                 }));
             }
@@ -184,15 +185,16 @@ impl Warden {
             Notice::Dialled { session, name } => self.resolver.dialled(session, name),
             Notice::Barrier(done) => {
                 self.gateway.publish(false);
-                let pending = std::mem::take(pending);
+                let [lookups, hunts] = [lookups, hunts].map(std::mem::take);
                 spawn_local(async move {
-                    let all = async {
-                        for task in pending {
+                    let all = async |tasks: Vec<JoinHandle<()>>| {
+                        for task in tasks {
                             let _ = task.await;
                         }
                     };
-                    let _ = timeout(PATIENCE, all).await;
-                    done.send(())
+                    let _ = timeout(PATIENCE, all(lookups)).await;
+                    all(hunts).await;
+done.send(())
                 });
             }
         }
@@ -320,4 +322,11 @@ impl api::Node for Warden {
     fn malformed_dns(&self) -> u64 {
         self.resolver.malformed.get()
     }
+}
+
+/// What a barrier waits for: lookups for a while, and hunts for holders of mappings to their end.
+#[derive(Default)]
+struct Pending {
+    lookups: Vec<JoinHandle<()>>,
+    hunts: Vec<JoinHandle<()>>,
 }

@@ -15,7 +15,7 @@ use pass_common::{
     },
     state::Standing,
     statement::{Credential, PublicKey, Statement},
-    verifier::{Issuer, Trust},
+    verifier::{Issuer, Trust, Verifier},
 };
 
 use super::Engine;
@@ -134,21 +134,34 @@ impl Engine {
 
     /// Returns the sessions that now need their passes again.
     pub fn resume(&mut self, mandate: String) -> Result<Vec<(Footing, Arc<Policy>)>> {
-        match self.state.mandates.get(&mandate) {
-            Some(Standing::Suspended) => self.require_room()?,
-            Some(Standing::Withdrawn) => anyhow::bail!(
-                "the mandate {mandate:?} was withdrawn for good; write one under another name"
-            ),
-            None => return Ok(Vec::new()),
+        let sessions = self.resumable(&mandate)?;
+        if self.state.mandates.contains_key(&mandate) {
+            self.require_room()?;
+            self.record(Record::Resumption(Resumption { mandate }));
         }
-        let sessions = self.state.sessions_under(&Revoked::Suspension(mandate.clone()));
-        self.record(Record::Resumption(Resumption { mandate }));
-        let open = sessions.into_iter().filter(|handle| self.state.sessions[handle].open);
-        Ok(open
-            .filter_map(|handle| {
-                Some((self.footing_of(handle), self.state.sessions[&handle].policy.clone()?))
-            })
-            .collect())
+        let with_policy = |handle| Some((self.footing_of(handle), self.state.sessions[&handle].policy.clone()?));
+        Ok(sessions.into_iter().filter_map(with_policy).collect())
+    }
+
+    /// The open sessions that wait for this mandate to be resumed.
+    pub fn resumable(&self, mandate: &str) -> Result<Vec<Handle>> {
+        let standing = self.state.mandates.get(mandate);
+        ensure!(
+            standing != Some(&Standing::Withdrawn),
+            "the mandate {mandate:?} was withdrawn for good; write one under another name"
+        );
+        let mut sessions = self.state.sessions_under(&Revoked::Suspension(mandate.into()));
+        sessions.retain(|handle| standing.is_some() && self.state.sessions[handle].open);
+        Ok(sessions)
+    }
+
+    /// For one that the fleet's other nodes are to rely on too.
+    pub fn add_shared_credential(&mut self, signed: Statement) -> Result<CredentialView> {
+        ensure!(
+            signed.key_id != pass_common::pass::key_id(&self.key.verifying_key()),
+            "no other node of the fleet trusts this node's own key; issue the credential with --key"
+        );
+        self.add_credential(signed)
     }
 
     pub fn add_credential(&mut self, signed: Statement) -> Result<CredentialView> {
@@ -184,12 +197,8 @@ impl Engine {
     }
 
     pub fn state_price(&mut self, price: Price) -> Result<()> {
-        ensure!(
-            [&price.asset, &price.unit].iter().all(|name| (1..=256).contains(&name.len())),
-            "an asset and a unit have 1 to 256 bytes each"
-        );
-        ensure!(!price.price.0.is_zero(), "a price of 0 would let any quantity through");
-        self.require_room()?;
+        check_price(&price)?;
+self.require_room()?;
         self.record(Record::Price(price));
         Ok(())
     }
@@ -218,8 +227,8 @@ impl Engine {
         }
         let reload = Config::load(&self.paths.config).and_then(|new| {
             let config = Arc::new(self.config.reloaded(new));
-            Ok((keys::verifier(&config, self.key.verifying_key())?, config))
-        });
+            Ok((keys::verifier(&config, self.key.verifying_key(), self.state.fleet.as_ref())?, config))
+});
         self.is_config_good = reload.is_ok();
         match reload {
             Ok((verifier, config)) => {
@@ -230,6 +239,15 @@ impl Engine {
             }
             Err(error) => tracing::error!("the configuration stays as it was: {error:#}"),
         }
+    }
+
+    /// Takes up a change of the fleet's issuers. It needs no key file, which could be broken now.
+    pub(super) fn trust_anew(&mut self) {
+        let mut verifier = Verifier::clone(&self.verifier.borrow());
+        verifier.issuers.truncate(1 + self.config.issuers.len());
+        verifier.issuers.extend(keys::shared(self.state.fleet.as_ref()));
+        self.verifier.send_replace(Arc::new(verifier));
+        self.revoke_untrusted();
     }
 
     /// Revokes the grants, credentials and approvals of keys that are no longer listed for them.
@@ -316,4 +334,13 @@ impl Engine {
             status: status.into(),
         }
     }
+}
+
+pub fn check_price(price: &Price) -> Result<()> {
+    ensure!(
+        [&price.asset, &price.unit].iter().all(|name| (1..=256).contains(&name.len())),
+        "an asset and a unit have 1 to 256 bytes each"
+    );
+    ensure!(!price.price.0.is_zero(), "a price of 0 would let any quantity through");
+    Ok(())
 }

@@ -162,7 +162,9 @@ if lapsed {
                 .grants
                 .iter()
                 .filter(|grant| !self.is_ending.contains(grant))
-                .filter_map(|grant| written(&self.state.grants[grant]));
+                .map(|grant| &self.state.grants[grant])
+.filter(|grant| grant.lease.base || crate::sys::boot_ns() < self.contact_until())
+.filter_map(written);
             self.notify(Notice::Unmapped {
                 session: handle,
                 cgroup: session.opening.cgroup.path.clone(),
@@ -199,7 +201,7 @@ fn renewable_until(grant: &Grant) -> Option<u64> {
         .filter(|until| *until > grant.deadline_boot_ns + 2 * MILLISECOND)
 }
 
-fn written(grant: &Grant) -> Option<PathScope> {
+pub(super) fn written(grant: &Grant) -> Option<PathScope> {
     match &grant.lease.action {
         Action::Write(path) | Action::Stream(path) => Some(path.clone()),
         _ => None,

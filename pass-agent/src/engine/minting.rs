@@ -198,7 +198,8 @@ impl Engine {
         insight: Result<Insight, String>,
         plan: Option<Result<Plan>>,
     ) -> Result<Step, Refusal> {
-        let (action, now) = (&request.grant, sys::now());
+        self.require_contact()?;
+let (action, now) = (&request.grant, sys::now());
         let insight = match &plan {
             Some(Ok(plan)) => plan.insight,
             _ => insight.map_err(|why| Reason::InvalidExecutionContext.because(why))?,

@@ -6,6 +6,7 @@
 mod authority;
 mod describe;
 mod fixed;
+mod fleet;
 mod grants;
 mod jobs;
 mod members;
@@ -50,13 +51,13 @@ use pass_common::{
 use tokio::sync::{mpsc::UnboundedSender, oneshot, watch};
 
 pub use self::{
-    describe::PROTECTED,
+    authority::check_price, describe::PROTECTED, fleet::{Dispatch, Errand, Matter, Pending},
     jobs::Jobs,
     minting::draft,
-    passes::{Step, Verified},
+    passes::{Step, Verified, check_revocation},
     requests::{Gated, Progress, Refused, Ticket},
 };
-use self::{jobs::Inbox, slots::Slots, spelling::Spelling};
+use self::{fleet::Link, jobs::Inbox, slots::Slots, spelling::Spelling};
 use crate::{
     config::{Config, Paths},
     kernel::{Kernel, RingReader, Table},
@@ -97,6 +98,7 @@ pub struct Engine {
     key: SigningKey,
     verifier: watch::Sender<Arc<Verifier>>,
     node: String,
+    link: Option<Link>,
 
     inbox: Inbox,
     notices: UnboundedSender<Notice>,
@@ -177,6 +179,7 @@ enum Effect {
     Renew(Handle),
     /// The grant has paid for a commit, which may have been its last.
     Spent(Handle),
+    TopUp(Handle, u64),
     Free(Handle),
     Notify(Notice),
 }
@@ -195,7 +198,7 @@ impl Engine {
         kernel: Arc<Kernel>,
         observing: bool,
         notices: UnboundedSender<Notice>,
-    ) -> Result<(Self, Jobs)> {
+    ) -> Result<(Self, Jobs, Option<Dispatch>)> {
         let key = keys::ensure_node(&paths)?;
         let (log, state) = Log::open(&paths.log(), key.clone(), config.segment_size.0, Timestamp::now()).with_context(|| {
             let log = paths.log();
@@ -205,8 +208,10 @@ impl Engine {
         let (inbox, jobs) = Inbox::new()?;
         let config = Arc::new(config);
         let published_config = watch::Sender::new(config.clone());
-        let mut engine = Self {
-            state,
+        let verifier = keys::verifier(&config, key.verifying_key(), state.fleet.as_ref())?;
+let mut engine = Self {
+ link: None,
+ state,
             log,
             planner: Planner {
                 kernel: kernel.clone(),
@@ -221,7 +226,7 @@ impl Engine {
             names: kernel.table("NAMES")?,
             kernel,
             config_version: sys::file_version(&paths.config),
-            verifier: watch::Sender::new(Arc::new(keys::verifier(&config, key.verifying_key())?)),
+            verifier: watch::Sender::new(Arc::new(verifier)),
             node: format!(
                 "{:012x}",
                 pass_common::canonical::Digest::of(key.verifying_key()).short() >> 16
@@ -253,10 +258,11 @@ impl Engine {
         engine.record_start();
         engine.recover_rings();
         engine.recover_grants()?;
-        engine.recover_sessions();
+        let dispatch = engine.link_up()?;
+engine.recover_sessions();
         engine.revoke_untrusted();
         engine.turn()?;
-        Ok((engine, jobs))
+        Ok((engine, jobs, dispatch))
     }
 
     /// Runs until [`Engine::stop`]. After an error the daemon must exit: the next one recovers.
@@ -301,6 +307,7 @@ impl Engine {
     fn record_at(&mut self, time: Timestamp, record: Record) {
         self.log.append(time, &record);
         self.state.apply(time, &record);
+self.tell_link(&record);
     }
 
     fn record_start(&mut self) {
@@ -326,6 +333,7 @@ impl Engine {
         let wake_at = [
             self.timers.first().map(|(due, _)| *due),
             busy.then_some(self.next_housekeeping),
+self.link.as_ref().and_then(Link::lapse),
             (!reading).then_some(self.next_ring_read),
         ];
         let due = wake_at.into_iter().flatten().min();
@@ -354,7 +362,8 @@ impl Engine {
             let more = self.read_rings();
             self.next_ring_read = if more { now } else { now + RING_INTERVAL };
         }
-        let housekeeping = now >= self.next_housekeeping;
+        self.tend_link(now);
+let housekeeping = now >= self.next_housekeeping;
         if housekeeping {
             self.next_housekeeping = now + SECOND;
             self.reload_config();
@@ -382,8 +391,11 @@ impl Engine {
                 Effect::DropSession(handle, cgroup) => self.drop_session(handle, &cgroup),
                 Effect::Install(handle, scope) => self.install_grant(handle, scope)?,
                 Effect::Renew(handle) => self.move_deadline(handle),
-                Effect::Spent(handle) => self.slots.unlink_if_spent(handle)?,
-                Effect::Free(handle) => self.slots.free(handle)?,
+                // One that takes its budget bit by bit may get more.
+Effect::Spent(handle) if self.state.grants.get(&handle).is_some_and(|grant| grant.lease.share.is_some()) => {}
+Effect::Spent(handle) => self.slots.unlink_if_spent(handle)?,
+                Effect::TopUp(handle, uses) => _ = self.kernel.grant(handle).uses.add(uses as i64),
+Effect::Free(handle) => self.slots.free(handle)?,
                 Effect::Notify(notice) => self.notify(notice),
             }
         }

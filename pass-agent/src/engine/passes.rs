@@ -15,7 +15,7 @@ use pass_common::{
     verifier::{self, VerifiedPass, Verifier},
 };
 
-use super::{Effect, Engine};
+use super::{Effect, Engine, Pending};
 use crate::{
     plan::{Plan, Planner, Subject},
     protocol::{Count, OutcomeReport, Verdict},
@@ -26,6 +26,8 @@ pub enum Step {
     Decided(Box<Verdict>),
     /// Nothing refuses so far. Plan this off the engine's thread, and come again.
     NeedsPlan(Subject),
+    /// Nothing refuses so far. Come again, with any plan, once the fleet has answered.
+    Waits(Pending, Option<Box<Result<Plan>>>),
 }
 
 /// A pass file, and what a list of issuers made of it.
@@ -77,12 +79,17 @@ impl Engine {
         let now = sys::now();
         let verified = self.under_current_issuers(verified, now);
         let admit = |engine: &mut Self, pass: &VerifiedPass| {
-            let admission = engine.decide(pass, session, Role::Single, plan.as_ref(), now)?;
+            engine.require_contact()?;
+let admission = engine.decide(pass, session, Role::Single, plan.as_ref(), now)?;
             let subject =
                 engine.subject(admission.lease.as_ref().expect("only a successor has no lease"));
             if plan.is_none() && Planner::reads_files(&subject.action) {
                 return Ok(Step::NeedsPlan(subject));
             }
+// A pass that this node cannot enforce stays free for another.
+if !matches!(plan, Some(Err(_))) && let Some(pending) = engine.await_fleet(Some((pass, &admission)), &[])? {
+return Ok(Step::Waits(pending, plan.map(Box::new)));
+}
             engine
                 .admit(admission, plan, now)
                 .map(|()| Verdict::new(Some(pass.pass_id.clone()), Ok(())).into())
@@ -99,19 +106,24 @@ impl Engine {
         verified: Verified,
         action: &str,
         session: Option<&str>,
-    ) -> Verdict {
+    ) -> Step {
         let now = sys::now();
         let verified = self.under_current_issuers(verified, now);
         let performed =
             ToolAction::parse(action).map_err(|why| Reason::InvalidExecutionContext.because(why));
         let commit = |engine: &mut Self, pass: &VerifiedPass| {
+engine.require_contact()?;
             let (presentation, capacity) = (
                 Presentation { pass, session, role: Role::Single, is_indirect: false, now },
                 engine.capacity(),
             );
             let decision::Commit { session, admission, receipt } =
                 decision::commit(&engine.state, &presentation, &performed.clone()?, &capacity)?;
-            admission.map_or(Ok(()), |admission| engine.admit(admission, None, now))?;
+            let admitted = admission.as_ref().map(|admission| (pass, admission));
+if let Some(pending) = engine.await_fleet(admitted, std::slice::from_ref(&receipt))? {
+return Ok(Step::Waits(pending, None));
+}
+admission.map_or(Ok(()), |admission| engine.admit(admission, None, now))?;
             let grant = receipt.grant.unwrap_or_default();
             engine.record_receipt(now.wall, session, (grant, 0), receipt);
             if pass.budget.limit == 1 {
@@ -120,7 +132,7 @@ impl Engine {
             Ok(Verdict {
                 receipt_sequence: Some(engine.state.receipts),
                 ..Verdict::new(Some(pass.pass_id.clone()), Ok(()))
-            })
+            }.into())
         };
         verified.result.clone().and_then(|pass| commit(self, &pass)).unwrap_or_else(|refusal| {
             self.refuse(
@@ -129,7 +141,7 @@ impl Engine {
                     ..verified.attempt("commit", session)
                 },
                 refusal,
-            )
+            ).into()
         })
     }
 
@@ -164,21 +176,11 @@ impl Engine {
 
     /// Ends the grants in the kernel, then records why. Counts those that were live.
     pub fn revoke(&mut self, mut revoked: Revoked) -> Result<Count> {
-        match &mut revoked {
-            Revoked::Session(name) | Revoked::Epoch(Some(name)) => {
-                *name = self.session_named(name)?.1.id.clone()
-            }
-            Revoked::Pass(id)
-            | Revoked::Identity(id)
-            | Revoked::Credential(id)
-            | Revoked::Approver(id)
-            | Revoked::Suspension(id)
-            | Revoked::Withdrawal(id) => {
-                ensure!((1..=512).contains(&id.len()), "a name or an id has 1 to 512 bytes");
-            }
-            Revoked::Fingerprint(_) | Revoked::Epoch(None) => {}
-        }
-        for session in self.state.sessions_under(&revoked) {
+        check_revocation(&revoked)?;
+if let Revoked::Session(name) | Revoked::Epoch(Some(name)) = &mut revoked {
+*name = self.session_named(name)?.1.id.clone();
+}
+for session in self.state.sessions_under(&revoked) {
             self.kernel.session(session).generation.add(1);
         }
         let count = self
@@ -188,7 +190,7 @@ impl Engine {
             .filter(|grant| self.end_grant(*grant))
             .count();
         self.record(Record::Revocation(Revocation { revoked }));
-        Ok(Count { count })
+        Ok(Count { count, nodes: None })
     }
 
     /// Leaves a receipt and, for the slow lane, opens a review.
@@ -319,6 +321,13 @@ impl Engine {
             Verified::new(verified.file, current, now.wall)
         }
     }
+}
+
+pub fn check_revocation(revoked: &Revoked) -> Result<()> {
+    if let Revoked::Pass(id) | Revoked::Identity(id) | Revoked::Credential(id) | Revoked::Approver(id) | Revoked::Suspension(id) | Revoked::Withdrawal(id) = revoked {
+        ensure!((1..=512).contains(&id.len()), "a name or an id has 1 to 512 bytes");
+    }
+    Ok(())
 }
 
 impl From<Verdict> for Step {

@@ -17,7 +17,7 @@ use pass_common::{
     record::*,
 };
 
-use super::{Effect, Engine};
+use super::{Effect, Engine, Pending};
 use crate::{
     plan,
     protocol::{Calls, Listing, Verdict},
@@ -28,6 +28,8 @@ const MAX_SCHEMAS: usize = 10_000;
 
 pub enum Gated {
     NeedsBody(u64),
+    /// Come again once the fleet has answered.
+    Waits(Pending),
     Open(Ticket),
     Refused(Box<Refused>),
 }
@@ -87,9 +89,10 @@ impl Engine {
         let cost = (request.head_len(), request.len.unwrap_or(0));
         let gated = match decision::request(&self.state, session, &attempt) {
             Ok(Passage::NeedsBody(len)) => return (Gated::NeedsBody(len), adapter),
-            Ok(Passage::Open(grant, receipts)) => self
-                .pay(handle, grant, receipts, cost, now)
-                .map_err(|refusal| self.deny(handle, Self::about(request), refusal)),
+            Ok(Passage::Open(grant, receipts)) => match self.await_fleet(None, &receipts) {
+Ok(Some(pending)) => return (Gated::Waits(pending), adapter),
+covered => covered.and_then(|_| self.pay(handle, grant, receipts, cost, now)),
+}.map_err(|refusal| self.deny(handle, Self::about(request), refusal)),
             Err(denied) => self.settle_denial(handle, Self::about(request), *denied, now),
         };
         if let Err(Refused {
@@ -140,19 +143,20 @@ impl Engine {
     }
 
     /// The gate of a wrapped MCP server. The wrapper has decoded one message into `actions`.
+/// If the fleet must answer first, come again then.
     pub fn gate_calls(
         &mut self,
         name: &str,
-        Calls { adapter, actions }: Calls,
-    ) -> Result<Vec<Verdict>> {
-        let (handle, now) = (self.wrapped(name, &adapter)?, sys::now());
+        Calls { adapter, actions }: &Calls,
+    ) -> Result<Result<Vec<Verdict>, Pending>> {
+        let (handle, now) = (self.wrapped(name, adapter)?, sys::now());
         ensure!(
-            actions.len() <= 100 && actions.iter().all(|action| action.value()["venue"] == adapter),
+            actions.len() <= 100 && actions.iter().all(|action| action.value()["venue"] == *adapter),
             "a message has up to 100 actions, each with the adapter as its venue"
         );
         let (about, action) = (
             Receipt::new(Gate::Api, "call", adapter.clone(), Reason::Authorized),
-            Action::Adapter(adapter),
+            Action::Adapter(adapter.clone()),
         );
         let scope = Scope { session: handle, ..plan::daemon_scope(&action) };
         let decided = self.payer(handle, [scope], &action, now).and_then(|grant| {
@@ -162,18 +166,22 @@ impl Engine {
                     &self.state,
                     &self.state.sessions[&handle],
                     grant,
-                    &actions,
+                    actions,
                     now,
                 )?,
             ))
         });
         let gated = match decided {
             Ok((grant, receipts)) => {
-                let receipts = receipts
+                let covered = match self.await_fleet(None, &receipts) {
+Ok(Some(pending)) => return Ok(Err(pending)),
+covered => covered,
+};
+let receipts = receipts
                     .into_iter()
                     .map(|receipt| Receipt { gate: Gate::Api, ..receipt })
                     .collect();
-                self.pay(handle, grant, receipts, (0, 0), now)
+                covered.and_then(|_| self.pay(handle, grant, receipts, (0, 0), now))
                     .map_err(|refusal| self.deny(handle, about, refusal))
             }
             Err(denied) => self.settle_denial(handle, about, *denied, now),
@@ -182,10 +190,10 @@ impl Engine {
             receipt_sequence: Some(*sequence),
             ..Verdict::new(None, Ok(()))
         };
-        Ok(gated.map_or_else(
+        Ok(Ok(gated.map_or_else(
             |refused| vec![refused.verdict],
             |ticket| ticket.receipts.iter().map(allowed).collect(),
-        ))
+        )))
     }
 
     pub fn note_wrapped_tools(&mut self, name: &str, listing: Listing) -> Result<()> {
@@ -325,7 +333,11 @@ impl Engine {
                 .pay(handle, observer, vec![observed], (0, 0), now)
                 .map_err(|refusal| self.deny(handle, about, refusal));
         }
-        about.review_id = review.and_then(|why| self.open_review(handle, &action, &why));
+        // That is why no grant is live, and nothing that a reviewer could mend.
+if let Err(cut_off) = self.require_contact() {
+return Err(self.deny(handle, Receipt { needs: None, ..about }, cut_off));
+}
+about.review_id = review.and_then(|why| self.open_review(handle, &action, &why));
         let is_askable = about.needs.is_some() || matches!(action, Action::Tool(_));
         let refused = self.deny(handle, about, refusal);
         Err(Box::new(Refused { needs: is_askable.then_some(action), ..*refused }))
@@ -341,6 +353,7 @@ impl Engine {
         cost: (u64, u64),
         now: Now,
     ) -> Result<Ticket, Refusal> {
+if !self.state.grants[&grant].lease.base { self.require_contact()?; }
         self.require_room()?;
         Reason::ReceiptUnavailable.when(self.is_over_quota(session), || decision::OVER_QUOTA)?;
         let (slot, own) = (

@@ -114,6 +114,11 @@ impl Engine {
         Ok(view(session, review, Timestamp::now()))
     }
 
+    pub fn check_ruler(&mut self, signed: &Statement) -> Result<()> {
+        self.reload_config();
+        Ok(self.verifier.borrow().open::<Ruling>(signed, may_rule, Timestamp::now()).map(drop)?)
+    }
+
     /// Ruling a second time with the same key is harmless, and counts once.
     pub fn rule(&mut self, ruled: Ruled) -> Result<ReviewView> {
         self.reload_config();

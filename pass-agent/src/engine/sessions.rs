@@ -34,7 +34,8 @@ impl Engine {
         plan: MandatePlan,
         caller: u32,
     ) -> Result<SessionView> {
-        let secrets = request.all_secrets();
+        self.require_contact()?;
+let secrets = request.all_secrets();
         let value = |secret: &Secret| {
             vault::secret_value(&self.paths, &secret.name, request.secret_values.get(&secret.name))
         };
@@ -237,6 +238,7 @@ impl Engine {
     fn fill_session_slot(&self, handle: Handle) {
         let (slot, session) = (self.kernel.session(handle), &self.state.sessions[&handle]);
         slot.generation.set(session.generation);
+self.limit_to_contact(handle);
         slot.network_only.set((session.opening.mode != Mode::Full).into());
         slot.is_brokered.set((session.opening.mode == Mode::Landlock).into());
         slot.is_container.set(session.opening.container.is_some().into());

@@ -77,7 +77,7 @@ impl Slots {
         self.kernel.grant(handle).handle.get() == handle.0
     }
 
-    /// The only time that a grant's counters are written.
+    /// The only time that a grant's counters are set. Later they are only added to.
     pub fn install(
         &mut self,
         handle: Handle,
@@ -90,7 +90,7 @@ impl Slots {
 
         slot.deadline_boot_ns.set(grant.deadline_boot_ns);
         slot.nonce.set(grant.pass.short_nonce());
-        slot.uses.set(grant.lease.uses);
+        slot.uses.set(grant.lease.allotted());
         slot.bytes.set(grant.lease.bytes.unwrap_or(UNMETERED));
         slot.needs_tls.set(needs_tls.into());
         slot.next.set(chain.last().map_or(0, |older| older.0));
@@ -115,7 +115,7 @@ impl Slots {
         let slot = self.kernel.grant(handle);
         let spent = |budget: u64, left: u64| budget.saturating_sub((left as i64).max(0) as u64);
         (
-            spent(grant.lease.uses, slot.uses.get()),
+            spent(grant.lease.allotted(), slot.uses.get()),
             spent(grant.lease.bytes.unwrap_or(UNMETERED), slot.bytes.get()),
         )
     }

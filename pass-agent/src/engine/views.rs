@@ -61,6 +61,7 @@ impl Engine {
             log_sequence: self.log.sequence(),
             log_has_room: self.log.has_room(),
             malformed_dns,
+fleet: self.contact(),
             malformed_hellos: self.kernel.control().malformed_hellos.get(),
         }
     }
@@ -119,7 +120,7 @@ impl Engine {
             pass_id: grant.pass.pass_id.clone(),
             grant: lease.action.clone(),
             target: lease.action.flag().1,
-            uses_left: (lease.uses != UNLIMITED).then(|| lease.uses - uses),
+            uses_left: (lease.uses != UNLIMITED).then(|| lease.allotted() - uses),
             bytes_left: lease.bytes.map(|budget| budget - bytes),
             expires_at: grant.pass.expires_at,
         }

@@ -67,7 +67,7 @@ pub fn check(paths: &Paths) -> Vec<Check> {
         ("userns", user_namespaces()),
         (
             "config",
-            Config::load(&paths.config)
+            Config::read(&paths.config)
                 .map(|_| paths.config.display().to_string())
                 .map_err(|e| format!("{e:#}")),
         ),

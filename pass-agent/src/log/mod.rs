@@ -17,7 +17,7 @@ use std::{
 };
 
 use anyhow::{Context as _, Result};
-use pass_common::chain::Head;
+use pass_common::{canonical::Digest, chain::Head};
 
 pub use self::{
     reader::{Reader, for_each_line, read_lines},
@@ -48,6 +48,20 @@ pub fn closed_segments() -> Option<MutexGuard<'static, ()>> {
 pub fn saved_head(directory: &Path) -> Result<Option<Head>> {
     let path = directory.join(HEAD);
     path.exists().then(|| read_head(&path)).transpose()
+}
+
+/// Whether the log has this very record, or has had it pruned.
+pub fn holds(directory: &Path, head: &Head) -> Result<bool> {
+    let Some(start) = segments(directory)?.into_iter().rfind(|start| *start <= head.seq) else {
+        return Ok(true);
+    };
+    let (mut seq, mut is_there) = (start, false);
+    read_lines(open_segment(directory, start)?, |line| {
+        is_there |= seq == head.seq && Digest::of(line) == head.hash;
+        seq += 1;
+        Ok(())
+    })?;
+    Ok(is_there)
 }
 
 pub fn read_head(path: &Path) -> Result<Head> {

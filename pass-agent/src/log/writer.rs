@@ -23,6 +23,7 @@ use pass_common::{
 use serde::{Deserialize, Serialize};
 
 use super::{CLOSED, HEAD, OPEN, reader, saved_head, segment_path, segments};
+use crate::sys::publish;
 
 /// Disk space that only revocations, settlements and checkpoints may use.
 const RESERVE: u64 = 1 << 20;
@@ -93,6 +94,11 @@ impl Log {
 
     pub fn sequence(&self) -> u64 {
         self.tip.seq
+    }
+
+    /// The last checkpoint, as others can keep it.
+    pub fn head(&self) -> chain::Head {
+        self.last_checkpoint.head(&self.key)
     }
 
     /// Whether one more record fits without touching the reserve.
@@ -212,7 +218,7 @@ impl Log {
     /// flushed: an older head is as true as the new one.
     fn save_head(&self) -> io::Result<()> {
         let line =
-            format!("{:255}\n", serde_json::to_string(&self.last_checkpoint.head(&self.key))?);
+            format!("{:255}\n", serde_json::to_string(&self.head())?);
         let path = self.directory.join(HEAD);
         match File::options().write(true).open(&path) {
             Ok(file) => file.write_all_at(line.as_bytes(), 0),
@@ -302,20 +308,6 @@ fn compress(directory: &Path, start: u64) -> io::Result<()> {
         encoder.try_finish()
     })?;
     fs::remove_file(plain)
-}
-
-/// Gives a file its name only once it is whole and on disk.
-fn publish(path: &Path, fill: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<File> {
-    let staged = path.with_added_extension("new");
-    let mut file = File::create(&staged)?;
-    if let Err(error) =
-        fill(&mut file).and_then(|()| file.sync_all()).and_then(|()| fs::rename(&staged, path))
-    {
-        fs::remove_file(&staged)?;
-        return Err(error);
-    }
-    File::open(path.with_file_name(""))?.sync_all()?;
-    Ok(file)
 }
 
 #[cfg(test)]

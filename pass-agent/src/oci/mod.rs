@@ -56,7 +56,7 @@ fn handle(call: &Call) -> Result<ExitCode> {
         verb @ ("create" | "run" | "restore") => {
             let spec = Spec::read(&call.bundle().join("config.json"))?;
             let (member, named) = (spec.pod_member()?, spec.mandate(call.id())?);
-            let config = match Config::load(&paths.config) {
+            let config = match Config::read(&paths.config) {
                 Err(_)
                     if member.is_none() && named.is_none() && !may_set_default(&paths.config) =>
                 {
@@ -119,38 +119,21 @@ fn create(
     paths: &Paths,
     mut spec: Spec,
     config: &Config,
-    mandate: &str,
+    mandate_name: &str,
     member: Option<&Member>,
 ) -> Result<ExitCode> {
     let (id, name) = (call.id(), session_name(call.id()));
-    let is_plain = |name: &str| {
-        !name.starts_with('.')
-            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
-    };
-    ensure!(
-        is_plain(mandate) && is_plain(id),
-        "a mandate and a container are named with letters, digits, dots, dashes and underscores"
-    );
-    let directory = paths.config.with_file_name("mandates");
-    let file = ["toml", "json"]
-        .into_iter()
-        .map(|kind| directory.join(format!("{mandate}.{kind}")))
-        .find(|file| file.exists());
-    let file = file.with_context(|| {
-        format!(
-            "there is no mandate {mandate:?}; install it as {}/{mandate}.toml",
-            directory.display()
-        )
-    })?;
-    let (home, workspace) = (spec.home(), spec.working_directory());
-    let mandate = if member.is_some_and(Member::is_pause) {
+    mandate_file::check_name(id).map_err(|_| anyhow::anyhow!("a container is named with letters, digits, dots, dashes and underscores"))?;
+let (home, workspace) = (spec.home(), spec.working_directory());
+    let variables = Variables { home: Some(home.clone()), workspace: Some(workspace.clone()) };
+let mandate = mandate_file::load_installed(paths, mandate_name, &variables)?;
+let mandate = if member.is_some_and(Member::is_pause) {
         Mandate { name: Some("pause container".into()), ..Mandate::default() }
     } else {
-        let variables = Variables { home: Some(home.clone()), workspace: Some(workspace.clone()) };
-        mandate_file::load(&file, &variables)?
+        mandate
     };
     let policy =
-        config.compile(mandate.clone()).map_err(|why| anyhow!("in {}: {why}", file.display()))?;
+        config.compile(mandate.clone()).map_err(|why| anyhow!("in the mandate {mandate_name}: {why}"))?;
     let mut client = Client::connect(paths)?;
     let mode = client.get::<Status>(protocol::STATUS)?.mode;
     spec.check_isolation()?;

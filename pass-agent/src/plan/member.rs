@@ -25,6 +25,7 @@ pub fn base(member: &Member, runner: u32, asked: &[Action]) -> Result<Vec<Action
             .filter(|link| fs::symlink_metadata(link).is_ok_and(|link| link.mode() & 0o200 != 0));
         identity(path).is_some_and(|file| written.any(|link| identity(&link) == Some(file)))
     };
+    ensure!(asked.len() <= 32, "a member's session asks for 32 base passes at most");
     for action in asked {
         let is_usual = match action {
             Action::Write(path) => {

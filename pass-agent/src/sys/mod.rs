@@ -136,3 +136,18 @@ pub fn read_regular(
     }
     bytes
 }
+
+/// Gives a file its name only once it is whole and on disk.
+pub fn publish(path: &std::path::Path, fill: impl FnOnce(&mut std::fs::File) -> std::io::Result<()>) -> std::io::Result<std::fs::File> {
+    let staged = path.with_added_extension("new");
+    let mut file = std::fs::File::create(&staged)?;
+    if let Err(error) =
+        fill(&mut file).and_then(|()| file.sync_all()).and_then(|()| std::fs::rename(&staged, path))
+    {
+        std::fs::remove_file(&staged)?;
+        return Err(error);
+    }
+    std::fs::File::open(path.with_file_name(""))?.sync_all()?;
+    Ok(file)
+}
+

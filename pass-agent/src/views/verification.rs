@@ -1,6 +1,6 @@
 //! Verifying a log's directory, and saying what that showed.
 
-use std::path::Path;
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use ed25519_dalek::VerifyingKey;
@@ -8,18 +8,24 @@ use pass_common::chain::{Audit, Head, Summary};
 
 use crate::log;
 
-/// `each` sees every line, also after one that fails. `kept` is a head from somewhere else.
+/// A log, and what it is checked against.
+pub struct Evidence {
+    pub directory: PathBuf,
+    pub key: VerifyingKey,
+    /// Heads from somewhere else.
+    pub kept: Vec<Head>,
+}
+
+/// `each` sees every line, also after one that fails.
 pub fn verify(
-    directory: &Path,
-    key: VerifyingKey,
-    kept: Option<Head>,
-    mut each: impl FnMut(&str) -> Result<()>,
+    Evidence { directory, key, kept }: &Evidence,
+mut each: impl FnMut(&str) -> Result<()>,
 ) -> Result<Summary> {
     // The head first: the daemon may be writing, and the log is never behind its head.
     let heads =
-        log::saved_head(directory).map(|own| own.into_iter().chain(kept).collect::<Vec<_>>());
+        log::saved_head(directory).map(|own| own.into_iter().chain(kept.clone()).collect::<Vec<_>>());
     let has_head = heads.as_ref().is_ok_and(|heads| !heads.is_empty());
-    let mut audit = heads.and_then(|heads| Ok(Audit::new(key, &heads)?));
+    let mut audit = heads.and_then(|heads| Ok(Audit::new(*key, &heads)?));
     let torn = log::for_each_line(directory, |line| {
         if let Ok(Err(error)) = audit.as_mut().map(|audit| audit.line(line)) {
             audit = Err(error.into());

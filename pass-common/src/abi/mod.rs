@@ -89,6 +89,9 @@ pub struct Session {
     pub handle: Word,
     /// Grants of any other generation are dead, so one write ends them all.
     pub generation: Word,
+    /// In a fleet, all grants but base ones pause at this moment unless the node hears from etcd
+    /// again. Zero on a lone node.
+    pub contact_until_boot_ns: Word,
     pub cgroup_id: Word,
     pub cgroup_level: Word,
     /// Non-zero if the LSM programs leave this session alone.
@@ -269,7 +272,7 @@ impl Scope {
 
 const _: () = {
     assert!(size_of::<Control>() == 128);
-    assert!(size_of::<Session>() == 2664);
+    assert!(size_of::<Session>() == 2672);
     assert!(size_of::<Grant>() == 96);
     assert!(size_of::<Scope>() == 32);
 };

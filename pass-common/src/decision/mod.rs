@@ -26,7 +26,7 @@ use crate::{
     nonces::Nonces,
     reason::{Lane, Reason::*, Refusal},
     record::{Admission, Gate, Lease, PassRef, Receipt, ToolTerms},
-    state::{Grant, Session, State},
+    state::{Grant, Session, State, portion},
     tool::ToolAction,
     verifier::VerifiedPass,
 };
@@ -247,16 +247,22 @@ impl<'a> Case<'a> {
         // The kernel spends without asking, so its grants take their shares ahead. A tool's pass
         // draws on them with each commit.
         let leases = !matches!(self.action, Action::Tool(_));
+        let limit = pass.budget.limit - pass.budget.consumed;
+        // No other node takes this node's own key for an issuer's.
+        let is_fleets = state.fleet.is_some() && self.shared.is_some() && !pass.issuer().is_node;
+        let within_rule = |uses: u64| allowance.uses.map_or(uses, |most| most.min(uses));
         let lease = Lease {
             session: self.handle,
             action: self.action.clone(),
             action_hash: pass.action_binding.allowed_fingerprint,
             key_id: pass.issuer.key_ref.as_str().into(),
-            uses: if leases {
-                allowance.uses.map_or(self.uses, |most| most.min(self.uses))
-            } else {
-                pass.budget.limit - pass.budget.consumed
+            uses: match (leases, is_fleets) {
+                (true, false) => within_rule(self.uses),
+                (true, true) => within_rule(limit),
+                (false, _) => limit,
             },
+            fleet_limit: is_fleets.then_some(limit),
+            share: (leases && is_fleets).then(|| within_rule(portion(self.uses, 0))),
             bytes: pass
                 .authority
                 .granted
@@ -426,10 +432,10 @@ fn budget(
 ) -> Result<(u64, Option<Digest>), Refusal> {
     let budget = &pass.budget;
     let shared = budget.aggregate_key.as_ref().map(|key| Nonces::key(&pass.issuer.id, key));
-    let drawn = shared.and_then(|key| state.shared_budgets.get(&key)).copied().unwrap_or(0);
+    let drawn = shared.map_or(0, |key| state.total_uses(key));
     let uses = budget
         .limit
-        .saturating_sub(budget.consumed + drawn.max(admitted.map_or(0, |grant| grant.uses_spent)));
+        .saturating_sub(budget.consumed).saturating_sub(drawn.max(admitted.map_or(0, |grant| grant.uses_spent)));
     BudgetExhausted.when(uses == 0, || {
         format!("all {} uses of the budget are spent or leased", budget.limit)
     })?;
@@ -448,10 +454,12 @@ fn find_room(
     } else {
         let (Capacity { max_passes, max_passes_per_session, .. }, is_counted) =
             (*capacity, role != Role::Base);
-        // So that a few members cannot take all of the node's.
-        let max_passes_per_session = max_passes_per_session
-            .min(session.opening.member.as_ref().map_or(usize::MAX, |_| MEMBER_PASSES));
-        CapacityExceeded.when(is_counted && session.grants.len() - session.base_grants >= max_passes_per_session, || {
+        let own = session.grants.len() - session.base_grants;
+if session.opening.member.is_some() {
+CapacityExceeded.when(is_counted && own >= MEMBER_PASSES, || format!("a member's session holds {MEMBER_PASSES} live passes at most; revoke some or let them expire"))?;
+CapacityExceeded.when(state.grants.len() >= max_passes - max_passes / 4, || "the last quarter of the node's passes (max_passes) is kept for root; end some sessions")?;
+}
+CapacityExceeded.when(is_counted && own >= max_passes_per_session, || {
             format!("the session holds {max_passes_per_session} live passes (max_passes_per_session); revoke some or let them expire")
         })?;
         let slot = capacity.free_slot.filter(|_| !is_counted || state.grants.len() - state.base_grants < max_passes).ok_or_else(|| {

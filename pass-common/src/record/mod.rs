@@ -1,5 +1,6 @@
 //! The records of the log. `docs/formats.md` specifies them.
 
+mod fleet;
 mod receipt;
 
 use std::{collections::BTreeMap, sync::Arc};
@@ -7,7 +8,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-pub use self::receipt::*;
+pub use self::{fleet::*, receipt::*};
 use crate::{
     abi::Handle,
     action::Action,
@@ -64,6 +65,7 @@ records! {
     "outcome" Outcome(Outcome),
     "gap" Gap(Gap),
     "pruning" Pruning(Pruning),
+    "fleet" Fleet(FleetChange),
 }
 
 impl Record {
@@ -276,12 +278,15 @@ pub struct HeldCredential {
     pub signed: Statement,
 }
 
-/// What one of an asset is worth, as of the record's time.
+/// What one of an asset is worth.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Price {
     pub asset: String,
     pub unit: String,
     pub price: Amount,
+    /// When it was stated, if that was before the record's time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub as_of: Option<Timestamp>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -330,6 +335,12 @@ pub struct Lease {
     pub bytes: Option<u64>,
     /// The shared budget that the uses are drawn from.
     pub shared: Option<Digest>,
+    /// That budget's limit, if other nodes draw on it too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fleet_limit: Option<u64>,
+    /// How many of its uses it has drawn from that budget, if it takes them bit by bit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub share: Option<u64>,
     /// The mandate's rule that its uses and bytes are drawn from.
     pub rule: Option<Digest>,
     /// The same for a member's ceiling.
@@ -343,6 +354,13 @@ pub struct Lease {
     pub base: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tool: Option<ToolTerms>,
+}
+
+impl Lease {
+    /// The uses that the grant has been given so far.
+    pub fn allotted(&self) -> u64 {
+        self.share.unwrap_or(self.uses)
+    }
 }
 
 /// What the gateway must know of a tool's pass, which it spends without being shown it.

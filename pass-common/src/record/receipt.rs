@@ -200,6 +200,9 @@ pub struct Daily {
     pub key: Digest,
     pub day: jiff::civil::Date,
     pub amount: Amount,
+    /// Present if a fleet's nodes share the total.
+    #[serde(skip)]
+    pub bounds: Option<super::Bounds>,
 }
 
 /// A resource that no other commit may change meanwhile.

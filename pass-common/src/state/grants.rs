@@ -9,7 +9,7 @@ use crate::{
     action::Action,
     canonical::Digest,
     reason::Reason,
-    record::{Admission, Lease, PassRef, Revoked, Settlement, Text},
+    record::{Admission, Lease, PassRef, Pot, Revoked, Settlement, Text},
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -133,6 +133,19 @@ impl State {
         }
     }
 
+    /// Whether this was revoked before, and would change nothing now.
+    pub fn has_revoked(&self, revoked: &Revoked) -> bool {
+        match revoked {
+            Revoked::Pass(id) => self.revoked_passes.contains(id),
+            Revoked::Fingerprint(hash) => self.revoked_fingerprints.contains(hash),
+            Revoked::Identity(name) => self.revoked_identities.contains(name),
+            Revoked::Credential(id) => self.revoked_credentials.contains(id),
+            Revoked::Suspension(id) => self.mandates.contains_key(id),
+            Revoked::Withdrawal(id) => self.mandates.get(id) == Some(&Standing::Withdrawn),
+            Revoked::Session(_) | Revoked::Epoch(_) | Revoked::Approver(_) => false,
+        }
+    }
+
     /// The grants that end when the session's generation is raised.
     pub fn grants_of_generation(&self, session: Handle) -> impl Iterator<Item = Handle> {
         self.sessions[&session]
@@ -175,7 +188,7 @@ impl State {
         session.base_grants += usize::from(lease.base);
         self.base_grants += usize::from(lease.base);
         if let Some(key) = lease.shared {
-            *self.shared_budgets.entry(key).or_default() += lease.uses;
+            *self.shared_budgets.entry(key).or_default() += lease.allotted();
         }
         for rule in lease.rule.into_iter().chain(lease.ceiling_rule) {
             let [uses, bytes] = session.drawn.entry(rule).or_default();
@@ -257,7 +270,10 @@ impl State {
         let Some(lease) = self.forget_grant(*grant) else { return };
         let unused = lease.uses.saturating_sub(*uses_spent);
         if let Some(drawn) = lease.shared.and_then(|key| self.shared_budgets.get_mut(&key)) {
-            *drawn -= unused;
+            *drawn -= lease.allotted().saturating_sub(*uses_spent);
+        }
+        if let (Some(fleet), Some(key), Some(_)) = (&mut self.fleet, lease.shared, lease.fleet_limit) {
+            fleet.slices.entry(Pot::of_uses(key)).or_default();
         }
         let Some(session) = self.sessions.get_mut(&lease.session) else { return };
         session.grants.remove(grant);

@@ -2,6 +2,7 @@
 //!
 //! The running daemon and its recovery go through the same [`State::apply`].
 
+mod fleet;
 mod grants;
 mod session;
 
@@ -12,8 +13,9 @@ use serde::{Deserialize, Serialize};
 
 use self::session::handle_of;
 pub use self::{
+    fleet::{Membership, portion},
     grants::Grant,
-    session::{Denial, Session, is_members, session_id},
+    session::{Denial, Session, is_members, node_of, session_id},
 };
 use crate::{
     abi::{Handle, Ring},
@@ -60,6 +62,8 @@ pub struct State {
     /// The receipt that holds each resource, and until when on the boot clock.
     pub holds: BTreeMap<Digest, (u64, u64)>,
     pub metrics: Metrics,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fleet: Option<Membership>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -146,11 +150,12 @@ impl State {
                     .or_default()
                     .insert(held.credential.id.clone(), HeldCredential::clone(held));
             }
-            Record::Price(Price { asset, unit, price }) => {
+            Record::Fleet(FleetChange { fleet }) => self.take_news(fleet),
+Record::Price(Price { asset, unit, price, as_of }) => {
                 self.prices
                     .entry(asset.to_uppercase())
                     .or_default()
-                    .insert(unit.to_uppercase(), (*price, time));
+                    .insert(unit.to_uppercase(), (*price, as_of.map_or(time, |stated| stated.min(time))));
             }
             Record::Pass(admission) => self.admit(admission),
             Record::Review(item) => self.change(&item.session, |session| {
@@ -270,13 +275,13 @@ impl State {
         Charges { shared, rule, ceiling_rule, daily, hold }: &Charges,
     ) {
         shared.iter().for_each(|key| *self.shared_budgets.entry(*key).or_default() += 1);
-        for Daily { key, day, amount } in daily {
+        for Daily { key, day, amount, .. } in daily {
             let total = self
                 .daily
                 .entry(*key)
                 .or_default()
                 .entry(*day)
-                .or_insert(Amount(Default::default()));
+                .or_default();
             total.0 = total.0.saturating_add(amount.0);
         }
         self.holds

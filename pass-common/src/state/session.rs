@@ -98,6 +98,11 @@ pub fn is_members(session_id: &str, uid: u32) -> bool {
     session_id.contains(&format!(":u{uid}-"))
 }
 
+/// The node that a session's id names. `None` for a session's name.
+pub fn node_of(session_id: &str) -> Option<&str> {
+    Some(session_id.split_once(':')?.0)
+}
+
 pub(super) fn handle_of(session_id: &str) -> Option<Handle> {
     u64::from_str_radix(session_id.rsplit_once(':')?.1, 16).ok().map(Handle)
 }

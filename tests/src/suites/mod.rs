@@ -3,6 +3,7 @@
 mod authority;
 mod everyday;
 pub mod files;
+mod fleet;
 mod gate;
 mod gateway;
 mod harness;
@@ -30,7 +31,8 @@ pub fn all() -> Vec<Test> {
         everyday::tests(),
         landlock::tests(),
         profiles::tests(),
-        kubernetes::tests(),
+        fleet::tests(),
+kubernetes::tests(),
         soak::tests(),
         views::tests(),
     ]

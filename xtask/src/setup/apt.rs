@@ -1,6 +1,8 @@
 //! Packages installed on the host.
 
-use std::path::Path;
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
@@ -35,6 +37,29 @@ pub fn install<'a>(packages: impl IntoIterator<Item = &'a str>) -> Result<()> {
     eprintln!("Installing {}", missing.join(" "));
     update();
     apt_get().args(["install", "--yes", "--no-install-recommends"]).args(missing).run()
+}
+
+/// Unpacks `packages` into the cache, with whatever they need that this machine lacks. Installing
+/// them would start their services here. Returns the directory that holds their `usr`.
+pub fn unpack(name: &str, packages: &[&str]) -> Result<PathBuf> {
+    let (cache, unpacked) = (host::cache_dir()?, host::cache_dir()?.join(name));
+    if unpacked.exists() {
+        return Ok(unpacked);
+    }
+    eprintln!("Downloading {}", packages.join(" "));
+    let scratch = tempfile::tempdir_in(cache)?;
+    let staged = scratch.path().join("unpacked");
+    for merged in ["bin", "lib", "sbin"] {
+        fs::create_dir_all(staged.join("usr").join(merged))?;
+        symlink(format!("usr/{merged}"), staged.join(merged))?;
+    }
+    download(packages, scratch.path())?;
+    let unpack = r#"for package in *.deb; do
+        dpkg-deb --fsys-tarfile "$package" | tar -x --keep-directory-symlink -C unpacked
+    done"#;
+    Command::new("sh").current_dir(&scratch).args(["-ec", unpack]).run()?;
+    fs::rename(staged, &unpacked)?;
+    Ok(unpacked)
 }
 
 /// Downloads into `dir` what installing `packages` would, and those themselves in any case.

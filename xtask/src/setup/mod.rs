@@ -29,6 +29,10 @@ pub fn run() -> Result<()> {
 /// The part that building the binary needs.
 pub fn for_building() -> Result<()> {
     let _turn = take_turn()?;
+    // etcd's client generates its messages as it builds.
+    if std::process::Command::new("protoc").arg("--version").output().is_err() {
+        apt::install(["protobuf-compiler"])?;
+    }
     rust::install_components()?;
     linker::install()
 }
@@ -37,6 +41,7 @@ pub fn for_building() -> Result<()> {
 pub fn for_guests() -> Result<()> {
     let _turn = take_turn()?;
     apt::install_tools()?;
+    apt::unpack("etcd-debian", &["etcd-client", "etcd-server"])?;
     python::install()?;
     anvil::install()?;
     kernel::download_missing(&Kernel::ALL, Arch::X86_64)

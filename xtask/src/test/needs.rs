@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 
 use super::Environment;
 use crate::arch::Arch;
-use crate::setup::{conda, kubernetes, on_demand, toolchains};
+use crate::setup::{kubernetes, on_demand, toolchains};
 use crate::{build, dist, host};
 
 /// Returns the variables that tell the test where to look.
@@ -14,7 +14,6 @@ pub fn provide(need: &str, agent: &build::Agent) -> Result<Environment> {
     };
     let paths = match need {
         "containers" => vec![("PASS_TESTS_ENGINES", on_demand::container_engines()?)],
-        "etcd" => vec![("PASS_TESTS_ETCD", conda::environment(&["etcd"])?)],
         "kubernetes" => vec![("PASS_TESTS_KUBERNETES", kubernetes::install()?)],
         "toolchains" => vec![("PASS_TESTS_TOOLCHAINS", toolchains::install()?)],
         "packages" => {

@@ -143,7 +143,7 @@ impl Exposure {
 
     fn charge(&mut self, holdings: &Holdings, action: &Action, receipt: &Receipt) {
         let charged = receipt.charges.as_ref().map_or(&[][..], |charges| &charges.daily);
-        for (index, Daily { key, day, amount }) in charged.iter().enumerate() {
+        for (index, Daily { key, day, amount, .. }) in charged.iter().enumerate() {
             if self.daily.len() < MAX_DAILY_LIMITS || self.daily.contains_key(key) {
                 let budget = self
                     .daily

@@ -10,12 +10,10 @@ mod tests;
 
 use std::{
     collections::{BTreeMap, HashMap},
-    path::Path,
     sync::mpsc,
     thread,
 };
 
-use ed25519_dalek::VerifyingKey;
 use jiff::Timestamp;
 use pass_common::{
     chain::Summary,
@@ -31,7 +29,7 @@ use self::{
     exposure::{Exposure, Holdings},
     tally::{Tally, Timeline},
 };
-use super::{stream::Fold, verification, words};
+use super::{stream::Fold, verification::{self, Evidence}, words};
 use crate::log::ShownLane;
 
 /// Of the sessions that have ended, the newest are listed.
@@ -43,6 +41,8 @@ const BATCH: usize = 256 << 10;
 pub struct Report {
     /// Only the sessions of this name or id are summed up.
     session: Option<String>,
+    /// How many nodes' logs there are. What was verified is their sum.
+    logs: usize,
     verified: Option<Summary>,
     /// Why the log does not verify.
     pub fault: Option<String>,
@@ -87,35 +87,56 @@ struct Live {
 }
 
 /// A log that does not verify is still summed up, as far as it can be read.
-pub fn gather(directory: &Path, key: VerifyingKey, session: Option<String>) -> Report {
-    let (sender, batches) = mpsc::sync_channel::<String>(8);
+pub fn gather(logs: &[Evidence], session: Option<String>) -> Report {
     let mut report = Report { session, ..Report::default() };
-    let verified = thread::scope(|scope| {
-        let verifying = scope.spawn(move || {
-            let mut batch = String::new();
-            let verified = verification::verify(directory, key, None, |line| {
-                batch.extend([line, "\n"]);
-                if batch.len() >= BATCH {
-                    sender
-                        .send(std::mem::replace(&mut batch, String::with_capacity(BATCH + 4096)))?;
-                }
-                Ok(())
-            });
-            sender.send(batch).map(|()| verified)?
-        });
-        for batch in batches {
-            for line in batch.split_terminator('\n') {
-                report.unreadable_records += u64::from(report.feed(line).is_err());
-            }
+    let (mut verified, mut faults) = (Vec::new(), Vec::new());
+    for evidence in logs {
+        match (report.read(evidence), logs.len()) {
+            (Ok(summary), _) => verified.push(summary),
+            (Err(error), 1) => faults.push(format!("{error:#}")),
+            (Err(error), _) => faults.push(format!("{}: {error:#}", evidence.directory.display())),
         }
-        verifying.join().expect("verifying does not panic")
-    });
-    report.end_all();
-    report.fault = verified.as_ref().err().map(|error| format!("{error:#}"));
-    Report { verified: verified.ok(), ..report }
+    }
+    let together = |one: Summary, other: Summary| Summary {
+        records: one.records + other.records,
+        pruned: one.pruned + other.pruned,
+        receipts: one.receipts + other.receipts,
+        gaps: one.gaps + other.gaps,
+        signed_through: one.signed_through + other.signed_through,
+        closed: one.closed && other.closed,
+    };
+    let fault = (!faults.is_empty()).then(|| faults.join("; "));
+    let verified = verified.into_iter().reduce(together).filter(|_| fault.is_none());
+    Report { logs: logs.len(), verified, fault, ..report }
 }
 
 impl Report {
+    fn read(&mut self, evidence: &Evidence) -> anyhow::Result<Summary> {
+        let (sender, batches) = mpsc::sync_channel::<String>(8);
+        self.has_begun = false;
+        let verified = thread::scope(|scope| {
+            let verifying = scope.spawn(move || {
+                let mut batch = String::new();
+                let verified = verification::verify(evidence, |line| {
+                    batch.extend([line, "\n"]);
+                    if batch.len() >= BATCH {
+                        sender.send(std::mem::replace(&mut batch, String::with_capacity(BATCH + 4096)))?;
+                    }
+                    Ok(())
+                });
+                sender.send(batch).map(|()| verified)?
+            });
+            for batch in batches {
+                for line in batch.split_terminator('\n') {
+                    self.unreadable_records += u64::from(self.feed(line).is_err());
+                }
+            }
+            verifying.join().expect("verifying does not panic")
+        });
+        self.end_all();
+        verified
+    }
+
     fn open(&mut self, id: Text, opening: &Opening, opened: Timestamp) {
         if self.session.as_deref().is_some_and(|wanted| wanted != opening.name && wanted != &*id) {
             return;

@@ -76,6 +76,7 @@ fn heading(report: &Report) -> Markup {
             h1 { "pass-agent report" @if let Some(session) = session { " for " (code(session)) } }
             p.note {
                 (counted(report.session_count, "session"))
+                @if report.logs > 1 { " on " (report.logs) " nodes, whose logs are taken as one" }
                 @if let Some((first, last)) = timeline.first.zip(timeline.last) { ", " (time(first)) " to " (time(last)) " UTC" }
             }
         }

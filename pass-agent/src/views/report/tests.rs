@@ -6,7 +6,8 @@ use super::*;
 use crate::log::sample::{self, Sample};
 
 fn summed(log: &Sample, session: Option<&str>) -> Value {
-    let report = gather(log.path(), sample::key().verifying_key(), session.map(Into::into));
+    let (directory, key) = (log.path().into(), sample::key().verifying_key());
+let report = gather(&[Evidence { directory, key, kept: Vec::new() }], session.map(Into::into));
     assert!(page(&report).ends_with("</html>"));
     json!(report)
 }

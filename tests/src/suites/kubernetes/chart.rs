@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::control::{Cluster, RELEASE, pods};
 
 pub fn tests() -> Vec<Test> {
-    vec![test(chart_gives_valid_files_and_refuses_unconfined_pods).on_one_kernel().deadline(1200)]
+    vec![test(chart_gives_valid_files_and_refuses_unconfined_pods).on_any_kernel().deadline(1200)]
 }
 
 fn chart_gives_valid_files_and_refuses_unconfined_pods() {

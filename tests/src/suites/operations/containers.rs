@@ -88,7 +88,7 @@ fn confines(start: fn(&str) -> Host) {
     let lab = Lab::new();
     let host = start(&Rig::config());
     let (engine, trespass) = (&host.engine, host.trespass());
-    sh(&format!("ip -netns far route add default via {}", network::NODE));
+    sh(&format!("ip -netns far route replace default via {}", network::NODE));
     let named = network::far(|| Server::http(&lab.rig.address));
     let (name, volume) =
         (format!("{}:{}", lab.rig.host("named"), named.port()), guest::scratch("volume"));
