@@ -129,7 +129,7 @@ impl Engine {
                         }
                     }
                     // After the renewal, so that only sockets which were refused meanwhile go.
-if lapsed {
+                    if lapsed {
                         self.effects.push(Effect::Notify(Notice::Cut { session }));
                     }
                 }

@@ -256,7 +256,7 @@ impl Engine {
         now: Now,
     ) -> Result<(), Refusal> {
         let handle = admission.grant;
-        
+
         let inspected = admission
             .lease
             .as_ref()

@@ -57,7 +57,17 @@ pub fn arm64_script(name: &'static str) -> Test {
 impl Test {
     fn new(name: &'static str, body: Box<dyn Fn() + Sync>) -> Self {
         let (boot, deadline, needs) = (Boot::Standard, Duration::from_secs(150), Vec::new());
-        Self { name, body, boot, deadline, alone: false, kernels: "each", on_demand: false, is_under_landlock: false, needs }
+        Self {
+            name,
+            body,
+            boot,
+            deadline,
+            alone: false,
+            kernels: "each",
+            on_demand: false,
+            is_under_landlock: false,
+            needs,
+        }
     }
 
     /// Replaces the default deadline of 150 seconds.

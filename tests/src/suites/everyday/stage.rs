@@ -60,8 +60,8 @@ impl Stage {
         ));
 
         let mut outsider = as_nobody();
-// In a namespace of its own, a session's first segment has the number of the guest's first.
-outsider.does("shm-new");
+        // In a namespace of its own, a session's first segment has the number of the guest's first.
+        outsider.does("shm-new");
         let servers =
             [Server::tcp, Server::tcp, Server::udp, Server::udp].map(|serve| serve("127.0.0.1"));
         Self {

@@ -4,7 +4,10 @@ mod fixed;
 
 use pass_tests::Test;
 
-use super::{everyday::{cases, group}, names};
+use super::{
+    everyday::{cases, group},
+    names,
+};
 
 pub fn tests() -> Vec<Test> {
     let by_name = [
