@@ -258,7 +258,7 @@ for session in self.state.sessions_under(&revoked) {
         now: Now,
     ) -> Result<(), Refusal> {
         let handle = admission.grant;
-        
+
         let inspected = admission
             .lease
             .as_ref()
