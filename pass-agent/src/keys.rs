@@ -16,7 +16,10 @@ use ed25519_dalek::{
     },
 };
 use pass_common::{
-    pass::key_id, record::TrustedKey, state::Membership, statement::PublicKey,
+    pass::key_id,
+    record::TrustedKey,
+    state::Membership,
+    statement::PublicKey,
     verifier::{Issuer, Trust, Verifier},
 };
 
@@ -64,7 +67,11 @@ pub fn ensure_node(paths: &Paths) -> Result<SigningKey> {
 }
 
 /// Trusts the node's own key, the configured issuers and the fleet's, in this order.
-pub fn verifier(config: &Config, node: VerifyingKey, fleet: Option<&Membership>) -> Result<Verifier> {
+pub fn verifier(
+    config: &Config,
+    node: VerifyingKey,
+    fleet: Option<&Membership>,
+) -> Result<Verifier> {
     let (own_id, trust) = (
         Some(key_id(&node)),
         Trust { passes: true, credentials: true, approvals: true, verdicts: false },
@@ -72,8 +79,8 @@ pub fn verifier(config: &Config, node: VerifyingKey, fleet: Option<&Membership>)
     let own =
         Issuer { key_id: own_id.clone(), id: own_id, trust, is_node: true, ..Issuer::new(node) };
     let listed = issuers(config)?.into_iter().filter_map(issuer);
-let issuers = [own].into_iter().chain(listed).chain(shared(fleet)).collect();
-Ok(Verifier { issuers, max_lifetime: config.max_lifetime.0.try_into()? })
+    let issuers = [own].into_iter().chain(listed).chain(shared(fleet)).collect();
+    Ok(Verifier { issuers, max_lifetime: config.max_lifetime.0.try_into()? })
 }
 
 pub fn shared(fleet: Option<&Membership>) -> impl Iterator<Item = Issuer> {

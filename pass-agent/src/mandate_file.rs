@@ -10,7 +10,12 @@ use std::{
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use pass_common::mandate::{self, Ceiling, Mandate};
 
-use crate::{config::{Config, Paths}, profiles, protocol::{SessionView, Source}, sys::{self, process::callers_home}};
+use crate::{
+    config::{Config, Paths},
+    profiles,
+    protocol::{SessionView, Source},
+    sys::{self, process::callers_home},
+};
 
 const MAX_INCLUDE_DEPTH: usize = 8;
 const NAMES: &str =
@@ -251,8 +256,13 @@ impl Reading {
     }
 }
 
-fn load_within(path: &Path, variables: &Variables, reading: &mut Reading, depth: usize) -> Result<Mandate> {
-let mut read = || {
+fn load_within(
+    path: &Path,
+    variables: &Variables,
+    reading: &mut Reading,
+    depth: usize,
+) -> Result<Mandate> {
+    let mut read = || {
         ensure!(
             depth <= MAX_INCLUDE_DEPTH,
             "includes are nested more than {MAX_INCLUDE_DEPTH} deep"
@@ -263,7 +273,8 @@ let mut read = || {
             .take(reading.room + 1)
             .read_to_string(&mut text)
             .context("save it as UTF-8")?;
-        reading.room = reading.room
+        reading.room = reading
+            .room
             .checked_sub(text.len() as u64)
             .context("a mandate with its includes may not be larger than 4 MiB")?;
         let is_blank = text.trim_start_matches('\u{feff}').trim().is_empty();
@@ -271,7 +282,7 @@ let mut read = || {
         reading.seen.extend(path.canonicalize());
         let mut mandate = Mandate::parse(&variables.expand(&text)?).map_err(|why| anyhow!(why))?;
         reading.texts.push(text);
-for include in std::mem::take(&mut mandate.include).0 {
+        for include in std::mem::take(&mut mandate.include).0 {
             let include = path.with_file_name("").join(include);
             // A file that comes a second time has nothing to add, and so a cycle ends.
             if !include.canonicalize().is_ok_and(|include| reading.seen.contains(&include)) {

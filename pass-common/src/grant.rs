@@ -9,8 +9,9 @@ impl Grant {
         let generation = self.generation.get();
         self.handle.get() == handle.0
             && self.scope[0].get() == session.handle.get()
-            && (generation == Self::BASE || generation == session.generation.get()
- && now_boot_ns <= session.contact_until_boot_ns.get().wrapping_sub(1))
+            && (generation == Self::BASE
+                || generation == session.generation.get()
+                    && now_boot_ns <= session.contact_until_boot_ns.get().wrapping_sub(1))
             && now_boot_ns < self.deadline_boot_ns.get()
     }
 

@@ -197,7 +197,7 @@ impl Check {
             Record::Gap(_) => self.report.gaps += 1,
             Record::Start(_)
             | Record::Pruning(_)
-| Record::Fleet(_)
+            | Record::Fleet(_)
             | Record::Mandate(_)
             | Record::Resumption(_)
             | Record::Price(_)

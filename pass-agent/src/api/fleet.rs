@@ -23,8 +23,18 @@ use crate::{
 
 /// What one node may ask of another. Commits and secrets never pass through etcd.
 const FORWARDED: [&str; 12] = [
-    STATUS, SESSIONS, UPDATE_SESSION, CLOSE_SESSION, ISSUE, PRESENT, ASK, CHECK, OWN_SESSION,
-    OWN_REVIEW, RULINGS, OWN_RULINGS,
+    STATUS,
+    SESSIONS,
+    UPDATE_SESSION,
+    CLOSE_SESSION,
+    ISSUE,
+    PRESENT,
+    ASK,
+    CHECK,
+    OWN_SESSION,
+    OWN_REVIEW,
+    RULINGS,
+    OWN_RULINGS,
 ];
 
 impl<N: Node> Admin<N> {
@@ -47,7 +57,11 @@ impl<N: Node> Admin<N> {
             (&Method::POST, RESUME) => {
                 let mandate: String = call.parse()?;
                 let name = mandate.clone();
-                spread(jobs.call(move |engine| engine.resumable(&name)).await??.len(), Fact::Resumption(mandate)).await
+                spread(
+                    jobs.call(move |engine| engine.resumable(&name)).await??.len(),
+                    Fact::Resumption(mandate),
+                )
+                .await
             }
             (&Method::POST, CREDENTIALS) => {
                 let signed: Statement = call.parse()?;
@@ -61,11 +75,16 @@ impl<N: Node> Admin<N> {
                 crate::engine::check_price(&price)?;
                 spread(0, Fact::Price(price)).await.and_then(|_| json(()))
             }
-            (&Method::GET, REVIEWS) => self.with_others_reviews(jobs.call(|engine| engine.list_reviews(None)).await??).await,
+            (&Method::GET, REVIEWS) => {
+                self.with_others_reviews(jobs.call(|engine| engine.list_reviews(None)).await??)
+                    .await
+            }
             (&Method::GET, NODES) => json(fleet.nodes().await?),
             (&Method::GET, FLEET) => {
-                let trusted = jobs.call(|engine| Some(engine.membership()?.issuers.values().cloned().collect()));
-                let (issuers, mandates) = (trusted.await?.unwrap_or_default(), fleet.mandates().await?);
+                let trusted = jobs
+                    .call(|engine| Some(engine.membership()?.issuers.values().cloned().collect()));
+                let (issuers, mandates) =
+                    (trusted.await?.unwrap_or_default(), fleet.mandates().await?);
                 json(FleetView { issuers, mandates, sessions: fleet.listed().await? })
             }
             (&Method::POST, FORGET) => json(fleet.forget(&call.parse::<String>()?).await?),
@@ -78,15 +97,25 @@ impl<N: Node> Admin<N> {
             (&Method::POST, INSTALL) => {
                 let SharedMandate { name, source } = call.parse()?;
                 mandate_file::check_name(&name)?;
-                source.iter().try_for_each(|source| mandate_file::check_source(source, &self.flows.planner.config.borrow()).map(drop))?;
+                source.iter().try_for_each(|source| {
+                    mandate_file::check_source(source, &self.flows.planner.config.borrow())
+                        .map(drop)
+                })?;
                 spread(0, Fact::Mandate { name, source }).await
             }
             (&Method::POST, AMEND) => {
                 let source: Source = call.parse()?;
-                let name = mandate_file::check_source(&source, &self.flows.planner.config.borrow())?;
+                let name =
+                    mandate_file::check_source(&source, &self.flows.planner.config.borrow())?;
                 let sessions = self.sessions_everywhere(fleet).await?;
-                let count = sessions.iter().filter(|session| session.mandate.as_ref() == Some(&name)).count();
-                ensure!(count > 0, "no open session in the fleet has a mandate named {name:?}; `pass-agent fleet show` lists them");
+                let count = sessions
+                    .iter()
+                    .filter(|session| session.mandate.as_ref() == Some(&name))
+                    .count();
+                ensure!(
+                    count > 0,
+                    "no open session in the fleet has a mandate named {name:?}; `pass-agent fleet show` lists them"
+                );
                 spread(count, Fact::Amendment { name, source }).await
             }
             _ => match self.forward_if_remote(&call).await? {
@@ -98,20 +127,32 @@ impl<N: Node> Admin<N> {
 
     /// The answer of the node that the call is for, if that is another.
     pub(super) async fn forward_if_remote(&self, call: &Call) -> Reply {
-        let Some(fleet) = self.fleet.as_ref().filter(|_| may_forward(call)) else { return Ok(None) };
+        let Some(fleet) = self.fleet.as_ref().filter(|_| may_forward(call)) else {
+            return Ok(None);
+        };
         let node = self.addressee(fleet, call).await?;
         let Some(node) = node.filter(|node| *node != fleet.node) else { return Ok(None) };
         let Call { method, path, query, body, .. } = call;
         let body = str::from_utf8(body).context("the request is not UTF-8 text")?.into();
-        let call = Forwarded { method: method.to_string(), path: path.clone(), query: query.clone(), body };
+        let call = Forwarded {
+            method: method.to_string(),
+            path: path.clone(),
+            query: query.clone(),
+            body,
+        };
         Ok(Some(fleet.forward(&node, call).await??.get().into()))
     }
 
-    pub async fn serve_forwarded(&self, Forwarded { method, path, query, body }: Forwarded) -> Answer {
+    pub async fn serve_forwarded(
+        &self,
+        Forwarded { method, path, query, body }: Forwarded,
+    ) -> Answer {
         let serve = async {
-            let call = Call { method: method.parse()?, path, query, limit: body.len(), body: body.into() };
+            let call =
+                Call { method: method.parse()?, path, query, limit: body.len(), body: body.into() };
             ensure!(may_forward(&call), "no node does this for another");
-            let answer = self.route(call, 0).await?.context("the API has no such method and path")?;
+            let answer =
+                self.route(call, 0).await?.context("the API has no such method and path")?;
             Ok(RawValue::from_string(String::from_utf8(answer)?)?)
         };
         serve.await.map_err(Failure::from)
@@ -120,7 +161,8 @@ impl<N: Node> Admin<N> {
     pub(super) async fn with_others_reviews(&self, mut reviews: Vec<ReviewView>) -> Reply {
         if let Some(fleet) = &self.fleet {
             let others = |review: &ReviewView| {
-                node_of(&review.item.session) != Some(&fleet.node) && Timestamp::now() < review.item.expires_at
+                node_of(&review.item.session) != Some(&fleet.node)
+                    && Timestamp::now() < review.item.expires_at
             };
             // While etcd is away no approval would mint a pass, so nothing is lost by the error.
             reviews.extend(fleet.listed().await?.into_iter().filter(others));
@@ -139,16 +181,20 @@ impl<N: Node> Admin<N> {
         }
         crate::engine::check_revocation(&revoked)?;
         let own = revoked.clone();
-        let ended = (here != Some(false)).then(|| self.flows.jobs.send(|engine| engine.revoke(own)));
+        let ended =
+            (here != Some(false)).then(|| self.flows.jobs.send(|engine| engine.revoke(own)));
         let published = match here {
             Some(true) => None,
             _ => Some(fleet.publish(Fact::Revocation(revoked)).await),
         };
         let count = match ended {
-            Some(ended) => self.flows.settled(ended.await.context("the daemon is stopping")??).await.count,
+            Some(ended) => {
+                self.flows.settled(ended.await.context("the daemon is stopping")??).await.count
+            }
             None => 0,
         };
-        let only_here = if here.is_none() { "it is revoked on this node ALONE" } else { "nothing is revoked" };
+        let only_here =
+            if here.is_none() { "it is revoked on this node ALONE" } else { "nothing is revoked" };
         let nodes = match published {
             Some(revision) => Some(fleet.confirm(revision.map_err(|error| anyhow!("{only_here}: {error:#}; run this again once etcd is back, or on another node"))?).await),
             None => None,
@@ -165,7 +211,13 @@ impl<N: Node> Admin<N> {
             return Ok(Some(fleet.find_node(&node).await?.id));
         }
         let session = match &*call.path {
-            RULINGS => self.reviews_session(fleet, serde_json::from_value(call.parse::<Statement>()?.content)?).await?,
+            RULINGS => {
+                self.reviews_session(
+                    fleet,
+                    serde_json::from_value(call.parse::<Statement>()?.content)?,
+                )
+                .await?
+            }
             OWN_RULINGS => self.reviews_session(fleet, call.parse()?).await?,
             UPDATE_SESSION | CLOSE_SESSION | ISSUE => Some(call.parse::<Named>()?.session),
             PRESENT => call.parameter("session").or_else(|| verifier::claimed_session(&call.body)),
@@ -176,12 +228,20 @@ impl<N: Node> Admin<N> {
         Ok(id.as_deref().and_then(node_of).map(Into::into))
     }
 
-    async fn reviews_session(&self, fleet: &Fleet, Ruling { review_id, .. }: Ruling) -> Result<Option<String>> {
+    async fn reviews_session(
+        &self,
+        fleet: &Fleet,
+        Ruling { review_id, .. }: Ruling,
+    ) -> Result<Option<String>> {
         let id = review_id.clone();
         if self.flows.jobs.call(move |engine| engine.has_review(&id)).await? {
             return Ok(None);
         }
-        let found = fleet.listed::<ReviewView>().await?.into_iter().find(|review| review.item.id == review_id);
+        let found = fleet
+            .listed::<ReviewView>()
+            .await?
+            .into_iter()
+            .find(|review| review.item.id == review_id);
         Ok(found.map(|review| review.item.session.to_string()))
     }
 
@@ -201,7 +261,9 @@ impl<N: Node> Admin<N> {
             [only] => Ok(Some(only.id.to_string())),
             [one, other, ..] => bail!(
                 "{} nodes have a session named {name:?}; give its id, such as {} or {}",
-                sessions.len(), one.id, other.id
+                sessions.len(),
+                one.id,
+                other.id
             ),
         }
     }

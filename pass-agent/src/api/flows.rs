@@ -63,7 +63,7 @@ impl Flows {
         {
             request.mode = Mode::Landlock;
         }
-let (plan, request) =
+        let (plan, request) =
             self.plan(move |planner| (planner.plan_session(&request, caller), request)).await?;
         Ok(self
             .settled(
@@ -137,7 +137,10 @@ let (plan, request) =
         });
         let pass = self.verify(file.into());
         let inputs = Arc::new((action, session));
-self.steps(move |engine, _| engine.commit_action(pass.clone(), &inputs.0, inputs.1.as_deref())).await
+        self.steps(move |engine, _| {
+            engine.commit_action(pass.clone(), &inputs.0, inputs.1.as_deref())
+        })
+        .await
     }
 
     pub async fn gate_calls(&self, session: String, calls: Calls) -> Result<Vec<Verdict>> {
@@ -220,20 +223,23 @@ self.steps(move |engine, _| engine.commit_action(pass.clone(), &inputs.0, inputs
         &self,
         step: impl Fn(&mut Engine, Option<Result<Plan>>) -> Step + Clone + Send + 'static,
     ) -> Result<Verdict> {
-Ok(self.settled(self.steps(step).await?).await)
-}
+        Ok(self.settled(self.steps(step).await?).await)
+    }
 
-/// Runs `step` on the engine, and again when it has the plan or the fleet's answer that it wants.
+    /// Runs `step` on the engine, and again when it has the plan or the fleet's answer that it wants.
     async fn steps(
         &self,
         step: impl Fn(&mut Engine, Option<Result<Plan>>) -> Step + Clone + Send + 'static,
     ) -> Result<Verdict> {
-let mut plan = None;
+        let mut plan = None;
         loop {
             let step = step.clone();
             match self.jobs.call(move |engine| step(engine, plan)).await? {
                 Step::Decided(verdict) => return Ok(*verdict),
-Step::Waits(pending, kept) => { let _ = pending.await; plan = kept.map(|plan| *plan); }
+                Step::Waits(pending, kept) => {
+                    let _ = pending.await;
+                    plan = kept.map(|plan| *plan);
+                }
                 Step::NeedsPlan(subject) => {
                     plan = Some(self.plan(move |planner| planner.plan(&subject)).await?)
                 }

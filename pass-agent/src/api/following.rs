@@ -34,7 +34,10 @@ impl Flows {
                 Fact::Resumption(mandate) => self.resume(mandate).await.map(drop),
                 Fact::Amendment { name, source } => self.amend(&name, source).await,
                 Fact::Mandate { name, source } => {
-                    self.plan(move |planner| mandate_file::share(&planner.paths, &name, source.as_ref())).await??;
+                    self.plan(move |planner| {
+                        mandate_file::share(&planner.paths, &name, source.as_ref())
+                    })
+                    .await??;
                     Ok(())
                 }
                 // These go to the engine in order, and many share a flush.
@@ -55,13 +58,28 @@ impl Flows {
     /// Nobody is here to see a failure, so a session that cannot have the new mandate loses its passes.
     async fn amend(&self, name: &str, source: Source) -> Result<()> {
         let sessions = self.jobs.call(|engine| engine.list_sessions()).await?;
-        for session in sessions.iter().filter(|session| session.open && session.mandate.as_deref() == Some(name)) {
+        for session in sessions
+            .iter()
+            .filter(|session| session.open && session.mandate.as_deref() == Some(name))
+        {
             let amended = async {
-                let (session, mandate) = (session.id.to_string(), Some(mandate_file::load_source(&source, &Variables::of(session))?));
-                self.update_session(UpdateSession { session, mandate, reinstate: false, update: Update::default() }).await
+                let (session, mandate) = (
+                    session.id.to_string(),
+                    Some(mandate_file::load_source(&source, &Variables::of(session))?),
+                );
+                self.update_session(UpdateSession {
+                    session,
+                    mandate,
+                    reinstate: false,
+                    update: Update::default(),
+                })
+                .await
             };
             if let Err(error) = amended.await {
-                tracing::error!("the session {} cannot take its amended mandate: {error:#}", session.name);
+                tracing::error!(
+                    "the session {} cannot take its amended mandate: {error:#}",
+                    session.name
+                );
                 let revoked = Revoked::Session(session.id.clone());
                 self.jobs.call(|engine| engine.follow_revocation(revoked, false)).await?;
             }
@@ -86,7 +104,9 @@ fn take_in(engine: &mut Engine, fact: Fact, is_own: bool) -> Result<()> {
 /// disk is no refusal.
 fn excuse(result: Result<()>) -> Result<()> {
     let is_full = |error: &anyhow::Error| {
-        error.downcast_ref::<Refusal>().is_some_and(|refusal| refusal.reason == Reason::ReceiptUnavailable)
+        error
+            .downcast_ref::<Refusal>()
+            .is_some_and(|refusal| refusal.reason == Reason::ReceiptUnavailable)
     };
     match result {
         Err(error) if !is_full(&error) => {

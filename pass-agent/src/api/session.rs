@@ -34,9 +34,7 @@ pub(super) async fn route(flows: &Flows, call: Call, session: Option<String>) ->
             let (session, report) = (named()?, call.parse()?);
             json(flows.jobs.call(move |engine| engine.report_outcome(&session, report)).await??)
         }
-        (&Method::POST, CALLS) => {
-            json(flows.gate_calls(named()?, call.parse()?).await?)
-        }
+        (&Method::POST, CALLS) => json(flows.gate_calls(named()?, call.parse()?).await?),
         (&Method::POST, TOOLS) => {
             let (session, listing) = (named()?, call.parse()?);
             json(

@@ -15,8 +15,7 @@ use super::Context;
 use crate::{
     client::Client,
     config::{IssuerEntry, Purpose},
-    keys,
-    mandate_file,
+    keys, mandate_file,
     protocol::{self, Confirmation, Count, FleetView, NodeView, SharedMandate},
 };
 
@@ -31,7 +30,13 @@ pub enum Command {
         #[arg(value_name = "PEM")]
         key: PathBuf,
         /// What it is trusted for
-        #[arg(long = "for", value_name = "WHAT", value_delimiter = ',', ignore_case = true, default_value = "passes")]
+        #[arg(
+            long = "for",
+            value_name = "WHAT",
+            value_delimiter = ',',
+            ignore_case = true,
+            default_value = "passes"
+        )]
         trust: Vec<Purpose>,
         /// Its passes need not name a session
         #[arg(long)]
@@ -75,29 +80,55 @@ impl Command {
             Self::Forget { node } => {
                 let node: NodeView = client.post(protocol::FORGET, &node)?;
                 return context.output.show(&node, |NodeView { name, id, head, .. }| {
-                    [format!("Forgot {name} ({id}). Its log had reached record {}, with the hash {}.", head.seq, head.hash)]
+                    [format!(
+                        "Forgot {name} ({id}). Its log had reached record {}, with the hash {}.",
+                        head.seq, head.hash
+                    )]
                 });
             }
             Self::Trust { key, trust, unbound, id, key_id, not_before, not_after } => {
-                let ([not_before, not_after], trust) = ([not_before, not_after].map(|time| time.map(Time)), Some(List(trust)));
-                let issuer = keys::trusted(IssuerEntry { key, key_id, id, not_before, not_after, unbound, trust })?;
-                (client.post(protocol::TRUST, &issuer)?, format!("The fleet trusts {}.", issuer.key_id))
+                let ([not_before, not_after], trust) =
+                    ([not_before, not_after].map(|time| time.map(Time)), Some(List(trust)));
+                let issuer = keys::trusted(IssuerEntry {
+                    key,
+                    key_id,
+                    id,
+                    not_before,
+                    not_after,
+                    unbound,
+                    trust,
+                })?;
+                (
+                    client.post(protocol::TRUST, &issuer)?,
+                    format!("The fleet trusts {}.", issuer.key_id),
+                )
             }
             Self::Distrust { key } => {
                 let in_file = keys::read_public(key.as_ref()).ok().map(|key| key.to_bytes());
                 let issuers = client.get::<FleetView>(protocol::FLEET)?.issuers;
-                let issuer = issuers.into_iter().find(|issuer| issuer.key_id == key || Some(issuer.key.0) == in_file);
+                let issuer = issuers
+                    .into_iter()
+                    .find(|issuer| issuer.key_id == key || Some(issuer.key.0) == in_file);
                 let issuer = issuer.with_context(|| format!("the fleet trusts no key {key:?}; `pass-agent fleet show` lists those that it does"))?;
-                (client.post(protocol::DISTRUST, &issuer.key)?, format!("The fleet no longer trusts {}.", issuer.key_id))
+                (
+                    client.post(protocol::DISTRUST, &issuer.key)?,
+                    format!("The fleet no longer trusts {}.", issuer.key_id),
+                )
             }
             Self::Install { file } => {
                 let name: String = file.file_stem().unwrap_or_default().to_string_lossy().into();
-                let mandate = SharedMandate { name: name.clone(), source: Some(mandate_file::read_source(&file)?) };
+                let mandate = SharedMandate {
+                    name: name.clone(),
+                    source: Some(mandate_file::read_source(&file)?),
+                };
                 (client.post(protocol::INSTALL, &mandate)?, format!("Installed {name}."))
             }
             Self::Uninstall { name } => {
                 let is_known = client.get::<FleetView>(protocol::FLEET)?.mandates.contains(&name);
-                ensure!(is_known, "the fleet has no mandate {name:?}; `pass-agent fleet show` lists them");
+                ensure!(
+                    is_known,
+                    "the fleet has no mandate {name:?}; `pass-agent fleet show` lists them"
+                );
                 let mandate = SharedMandate { name: name.clone(), source: None };
                 (client.post(protocol::INSTALL, &mandate)?, format!("Uninstalled {name}."))
             }
@@ -118,7 +149,10 @@ pub fn show_count(context: &Context, count: &Count, done: String) -> Result<Exit
                 many => format!("Confirmed by {many} nodes."),
             });
             lines.extend((!unconfirmed.is_empty()).then(|| {
-                format!("NOT CONFIRMED by {}. Each will follow, or close within its timeout.", unconfirmed.join(", "))
+                format!(
+                    "NOT CONFIRMED by {}. Each will follow, or close within its timeout.",
+                    unconfirmed.join(", ")
+                )
             }));
         }
         lines
@@ -127,8 +161,12 @@ pub fn show_count(context: &Context, count: &Count, done: String) -> Result<Exit
 
 pub fn describe_node(node: &NodeView) -> String {
     let NodeView { name, id, sessions, behind, head, .. } = node;
-    let (state, heard) = (if node.is_silent { "SILENT" } else { "alive" }, node.heard_ms_ago as f64 / 1000.0);
-    format!("  {name}  {id}  {state}, heard {heard:.1} s ago, {behind} behind, {sessions} sessions, log at {}", head.seq)
+    let (state, heard) =
+        (if node.is_silent { "SILENT" } else { "alive" }, node.heard_ms_ago as f64 / 1000.0);
+    format!(
+        "  {name}  {id}  {state}, heard {heard:.1} s ago, {behind} behind, {sessions} sessions, log at {}",
+        head.seq
+    )
 }
 
 fn describe(FleetView { issuers, mandates, sessions }: &FleetView) -> Vec<String> {
@@ -140,12 +178,14 @@ fn describe(FleetView { issuers, mandates, sessions }: &FleetView) -> Vec<String
             (trust.approvals, "approvals"),
             (trust.verdicts, "verdicts"),
         ];
-        let purposes: Vec<_> = purposes.iter().filter(|(has, _)| *has).map(|(_, name)| *name).collect();
+        let purposes: Vec<_> =
+            purposes.iter().filter(|(has, _)| *has).map(|(_, name)| *name).collect();
         let until = not_after.map(|end| format!("  until {end:.0}")).unwrap_or_default();
         format!("issuer   {key_id}  {}{until}", purposes.join(", "))
     });
     let sessions = sessions.iter().map(|session| {
-        let (node, mandate) = (node_of(&session.id).unwrap_or_default(), session.mandate.as_deref());
+        let (node, mandate) =
+            (node_of(&session.id).unwrap_or_default(), session.mandate.as_deref());
         format!("session  {}  on {node}  {}  {}", session.name, mandate.unwrap_or("-"), session.id)
     });
     issuers.chain(mandates.iter().map(|name| format!("mandate  {name}"))).chain(sessions).collect()

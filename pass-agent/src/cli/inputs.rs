@@ -94,15 +94,20 @@ impl Command {
             }
             Self::Revoke { id } => {
                 let ended: Count = connect()?.post(protocol::REVOKE, &Revoked::Credential(id))?;
-                super::fleet::show_count(context, &ended, format!("Revoked. Live passes that rested on it: {}.", ended.count))
-}
+                super::fleet::show_count(
+                    context,
+                    &ended,
+                    format!("Revoked. Live passes that rested on it: {}.", ended.count),
+                )
+            }
         }
     }
 }
 
 impl Price {
     pub fn execute(self, context: &Context) -> Result<ExitCode> {
-        let price = record::Price { asset: self.asset, unit: self.unit, price: self.price, as_of: None };
+        let price =
+            record::Price { asset: self.asset, unit: self.unit, price: self.price, as_of: None };
         Client::connect(&context.paths)?.post::<()>(protocol::PRICES, &price)?;
         context.output.show(&price, |price| {
             [format!("One {} is worth {} {}.", price.asset, price.price.0, price.unit)]

@@ -46,8 +46,12 @@ impl Command {
     pub fn execute(self, context: &Context) -> Result<ExitCode> {
         let revoke = |revoked| {
             let ended: Count = Client::connect(&context.paths)?.post(protocol::REVOKE, &revoked)?;
-            show_count(context, &ended, format!("The mandate is out of force. Live passes ended: {}.", ended.count))
-};
+            show_count(
+                context,
+                &ended,
+                format!("The mandate is out of force. Live passes ended: {}.", ended.count),
+            )
+        };
         match self {
             Self::Check { file } => check(context, &file),
             Self::Amend { file } => amend(context, &file),
@@ -58,8 +62,15 @@ impl Command {
                     if Path::new(&mandate).is_file() { id_of(context, mandate)? } else { mandate };
                 let sessions: Count =
                     Client::connect(&context.paths)?.post(protocol::RESUME, &id)?;
-                show_count(context, &sessions, format!("The mandate is in force. Sessions given their passes again: {}.", sessions.count))
-}
+                show_count(
+                    context,
+                    &sessions,
+                    format!(
+                        "The mandate is in force. Sessions given their passes again: {}.",
+                        sessions.count
+                    ),
+                )
+            }
         }
     }
 }
@@ -72,11 +83,16 @@ fn id_of(context: &Context, name_or_file: String) -> Result<String> {
             .context("the mandate has no name");
     }
     let mut client = Client::connect(&context.paths)?;
-let sessions: Vec<SessionView> = client.get(protocol::SESSIONS)?;
-let is_it = |mandate: &Option<String>| mandate.as_ref() == Some(&name_or_file);
-let is_known = sessions.iter().any(|session| is_it(&session.mandate))
-|| is_for_fleet(&mut client)? && client.get::<FleetView>(protocol::FLEET)?.sessions.iter().any(|session| is_it(&session.mandate));
-ensure!(
+    let sessions: Vec<SessionView> = client.get(protocol::SESSIONS)?;
+    let is_it = |mandate: &Option<String>| mandate.as_ref() == Some(&name_or_file);
+    let is_known = sessions.iter().any(|session| is_it(&session.mandate))
+        || is_for_fleet(&mut client)?
+            && client
+                .get::<FleetView>(protocol::FLEET)?
+                .sessions
+                .iter()
+                .any(|session| is_it(&session.mandate));
+    ensure!(
         is_known,
         "no session has a mandate named {name_or_file:?}; `pass-agent session list` shows them, or give the mandate's file"
     );
@@ -116,11 +132,15 @@ fn check(context: &Context, file: &Path) -> Result<ExitCode> {
 
 fn amend(context: &Context, file: &Path) -> Result<ExitCode> {
     let mut client = Client::connect(&context.paths)?;
-if is_for_fleet(&mut client)? {
-let sessions: Count = client.post(protocol::AMEND, &read_source(file)?)?;
-return show_count(context, &sessions, format!("Amended. Open sessions under it: {}.", sessions.count));
-}
-let id = load(file, &Variables::here())?.id();
+    if is_for_fleet(&mut client)? {
+        let sessions: Count = client.post(protocol::AMEND, &read_source(file)?)?;
+        return show_count(
+            context,
+            &sessions,
+            format!("Amended. Open sessions under it: {}.", sessions.count),
+        );
+    }
+    let id = load(file, &Variables::here())?.id();
     let mut sessions: Vec<SessionView> = client.get(protocol::SESSIONS)?;
     sessions.retain(|session| session.open && session.mandate == id);
     ensure!(

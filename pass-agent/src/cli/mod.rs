@@ -113,8 +113,8 @@ enum Command {
     #[command(subcommand)]
     Receipts(receipts::Command),
     /// Share issuers and mandates with all nodes, and drop nodes that are gone
-#[command(subcommand)]
-Fleet(fleet::Command),
+    #[command(subcommand)]
+    Fleet(fleet::Command),
     Conformance(conformance::Conformance),
     Manual(manual::Manual),
     Sleep(sleep::Sleep),
@@ -208,7 +208,7 @@ fn execute(Cli { root, json, command }: Cli) -> Result<ExitCode> {
         Command::Price(command) => command.execute(context),
         Command::Receipts(command) => command.execute(context),
         Command::Fleet(command) => command.execute(context),
-Command::Conformance(command) => command.execute(context),
+        Command::Conformance(command) => command.execute(context),
         Command::Manual(command) => command.execute(),
         Command::Sleep(command) => command.execute(context),
     }

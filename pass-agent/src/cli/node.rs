@@ -37,8 +37,7 @@ impl ConfigCommand {
         let file = file.unwrap_or(context.paths.config.clone());
         let config = Config::load(&file)?;
         let (issuers, mut mandates) = (keys::issuers(&config)?.len(), 0);
-        let variables =
-            Variables::for_checking();
+        let variables = Variables::for_checking();
         let installed = std::fs::read_dir(file.with_file_name("mandates"))
             .into_iter()
             .flatten()
@@ -120,10 +119,11 @@ pub fn status(context: &Context, node: Option<String>) -> Result<ExitCode> {
             false => error,
         })?;
     let status: Status = client.get(&client::on_node(protocol::STATUS, node))?;
-// Only root may ask, and etcd may be away.
-let is_worth_asking = status.fleet.as_ref().is_some_and(|fleet| fleet.in_contact);
-let nodes: Option<Vec<NodeView>> = is_worth_asking.then(|| client.get(protocol::NODES).ok()).flatten();
-context.output.show(&WithNodes { status, nodes }, |WithNodes { status, nodes }| {
+    // Only root may ask, and etcd may be away.
+    let is_worth_asking = status.fleet.as_ref().is_some_and(|fleet| fleet.in_contact);
+    let nodes: Option<Vec<NodeView>> =
+        is_worth_asking.then(|| client.get(protocol::NODES).ok()).flatten();
+    context.output.show(&WithNodes { status, nodes }, |WithNodes { status, nodes }| {
 let fleet = status.fleet.as_ref().map(|Contact { in_contact, problem }| {
 let state = if *in_contact { "in contact" } else { "CUT OFF, so actions are denied" };
 format!("fleet      {state}{}", problem.as_ref().map(|why| format!("; {why}")).unwrap_or_default())

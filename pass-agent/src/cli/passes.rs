@@ -209,12 +209,15 @@ impl Revoke {
         };
         let reply: Count = Client::connect(&context.paths)?.post(protocol::REVOKE, &revoked)?;
         let done = match (reply.count, &reply.nodes) {
-(0, None) => "Revoked. No such pass was live; `pass-agent session list` shows those that are.".into(),
-(count, None) => format!("Revoked. Live passes ended: {count}."),
-(count, Some(_)) => format!("Revoked. Live passes ended on this node: {count}."),
-};
-super::fleet::show_count(context, &reply, done)
-}
+            (0, None) => {
+                "Revoked. No such pass was live; `pass-agent session list` shows those that are."
+                    .into()
+            }
+            (count, None) => format!("Revoked. Live passes ended: {count}."),
+            (count, Some(_)) => format!("Revoked. Live passes ended on this node: {count}."),
+        };
+        super::fleet::show_count(context, &reply, done)
+    }
 }
 
 /// Reads one byte past the limit at most, which is enough to be refused for size.

@@ -23,13 +23,20 @@ use crate::{keys, log, text::word, views::verification::Evidence};
 
 /// Writes the newest session of that name, or the one with that id. The manifest vouches that no
 /// record of it is missing, so the whole log is verified on the way. This node signs it, whichever wrote that log.
-pub fn export(context: &Context, logs: Vec<Evidence>, wanted: &str, out: Option<&Path>) -> Result<ExitCode> {
+pub fn export(
+    context: &Context,
+    logs: Vec<Evidence>,
+    wanted: &str,
+    out: Option<&Path>,
+) -> Result<ExitCode> {
     let key = keys::read_private(&context.paths.node_key())?;
     let mut found = Vec::new();
     for evidence in logs {
         let mut selection = None;
         log::for_each_line(&evidence.directory, |line| {
-            if let Some(Header { kind: kind @ ("session" | "pass" | "mandate"), time, .. }) = Header::parse(line) {
+            if let Some(Header { kind: kind @ ("session" | "pass" | "mandate"), time, .. }) =
+                Header::parse(line)
+            {
                 let record = Record::parse(kind, line).context("a record's kind is unknown")??;
                 Selection::note(&mut selection, record, time, wanted);
             }
@@ -50,10 +57,7 @@ pub fn export(context: &Context, logs: Vec<Evidence>, wanted: &str, out: Option<
         ),
         None => Box::new(io::stdout().lock()),
     });
-    let (mut audit, mut lines) = (
-        Audit::new(writer, &kept)?,
-        Lines::default(),
-    );
+    let (mut audit, mut lines) = (Audit::new(writer, &kept)?, Lines::default());
     log::for_each_line(&directory, |line| {
         audit.line(line)?;
         if selection.holds(line)? {
@@ -110,7 +114,8 @@ impl Selection {
                     let holder = opening.binding.holder;
                     *found = Some(Self {
                         ids: [holder.agent_id, holder.principal_id].into_iter().flatten().collect(),
- opened: time.into(), session,
+                        opened: time.into(),
+                        session,
                     });
                 }
             }

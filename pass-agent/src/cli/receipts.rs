@@ -42,8 +42,8 @@ pub enum Command {
         /// Write to this file, and not to standard output
         #[arg(long, value_name = "FILE")]
         out: Option<PathBuf>,
-#[command(flatten)]
-logs: Logs,
+        #[command(flatten)]
+        logs: Logs,
     },
     /// Check that no record was edited, removed, moved or cut off. Needs no daemon
     #[command(
@@ -99,7 +99,9 @@ impl Command {
         match self {
             Self::List(list) => list.execute(context),
             Self::Report(report) => report.execute(context),
-            Self::Export { session, out, logs } => proof::export(context, logs.find(context, false)?, &session, out.as_deref()),
+            Self::Export { session, out, logs } => {
+                proof::export(context, logs.find(context, false)?, &session, out.as_deref())
+            }
             Self::Verify { log, key, checkpoint } => verify(context, log, key, checkpoint),
         }
     }
@@ -226,12 +228,14 @@ fn verify(
     key: Option<PathBuf>,
     checkpoint: Option<PathBuf>,
 ) -> Result<ExitCode> {
-    if let Some(bundle) = log.as_ref().filter(|log| log.is_file() || *log == std::path::Path::new("-")) {
-let key = keys::read_public(&key.unwrap_or_else(|| context.paths.node_public_key()))?;
-return proof::verify(context, bundle, key);
-}
-let mut evidence = Logs::new(log, key).find(context, true)?.remove(0);
-evidence.kept.extend(checkpoint.as_deref().map(log::read_head).transpose()?);
-let summary = verification::verify(&evidence, |_| Ok(()))?;
-context.output.show(&summary, verification::describe)
+    if let Some(bundle) =
+        log.as_ref().filter(|log| log.is_file() || *log == std::path::Path::new("-"))
+    {
+        let key = keys::read_public(&key.unwrap_or_else(|| context.paths.node_public_key()))?;
+        return proof::verify(context, bundle, key);
+    }
+    let mut evidence = Logs::new(log, key).find(context, true)?.remove(0);
+    evidence.kept.extend(checkpoint.as_deref().map(log::read_head).transpose()?);
+    let summary = verification::verify(&evidence, |_| Ok(()))?;
+    context.output.show(&summary, verification::describe)
 }

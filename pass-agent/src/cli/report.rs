@@ -23,8 +23,8 @@ pub struct Report {
     /// Write to this file, and not to standard output
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
-#[command(flatten)]
-logs: Logs,
+    #[command(flatten)]
+    logs: Logs,
 }
 
 impl Report {
@@ -33,14 +33,15 @@ impl Report {
             misuse("the report is a web page; save it, as in --out report.html");
         }
         // What would fail in the end should not take a long log's time first.
-let directories = self.logs.directories(context);
-directories.iter().try_for_each(|directory| log::Reader::open(directory).map(drop))?;
-if let Some(session) = &self.session {
-let found = directories.iter().map(|directory| log::find_session(directory, session).map(drop));
-found.reduce(Result::or).transpose()?;
-}
-let logs = self.logs.find(context, false)?;
-let cannot_write = |path: &PathBuf| {
+        let directories = self.logs.directories(context);
+        directories.iter().try_for_each(|directory| log::Reader::open(directory).map(drop))?;
+        if let Some(session) = &self.session {
+            let found =
+                directories.iter().map(|directory| log::find_session(directory, session).map(drop));
+            found.reduce(Result::or).transpose()?;
+        }
+        let logs = self.logs.find(context, false)?;
+        let cannot_write = |path: &PathBuf| {
             format!("cannot write {}; name another place with --out", path.display())
         };
         let mut out: Box<dyn io::Write> = match &self.out {

@@ -127,7 +127,8 @@ impl Command {
                 )
             }
             Self::List { node } => {
- let sessions: Vec<SessionView> = client.get(&client::on_node(protocol::SESSIONS, node))?;
+                let sessions: Vec<SessionView> =
+                    client.get(&client::on_node(protocol::SESSIONS, node))?;
                 sessions.iter().try_fold(ExitCode::SUCCESS, |_, session| {
                     context.output.show(session, describe)
                 })

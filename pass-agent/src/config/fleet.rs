@@ -71,12 +71,13 @@ impl FleetConfig {
         );
         let Some([ca, cert, key]) = self.tls() else { return Ok(()) };
         for file in [ca, cert] {
-            CertificateDer::from_pem_file(file)
-                .with_context(|| format!("cannot read a certificate in PEM from {}", file.display()))?;
+            CertificateDer::from_pem_file(file).with_context(|| {
+                format!("cannot read a certificate in PEM from {}", file.display())
+            })?;
         }
         PrivateKeyDer::from_pem_file(key)
-                .with_context(|| format!("cannot read a private key in PEM from {}", key.display()))?;
-Ok(())
+            .with_context(|| format!("cannot read a private key in PEM from {}", key.display()))?;
+        Ok(())
     }
 }
 

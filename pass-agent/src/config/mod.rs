@@ -240,7 +240,9 @@ impl Config {
                 .with_context(|| format!("fix [proxy] in {}", path.display()))?;
         }
         if let Some(fleet) = &mut config.fleet {
-            fleet.settle(&path.with_file_name("")).with_context(|| format!("fix [fleet] in {}", path.display()))?;
+            fleet
+                .settle(&path.with_file_name(""))
+                .with_context(|| format!("fix [fleet] in {}", path.display()))?;
         }
         let of_proxy = config.proxy.iter_mut().flat_map(|proxy| &mut proxy.ca);
         for file in config.upstream_ca.0.iter_mut().chain(of_proxy) {

@@ -56,12 +56,17 @@ impl Errands {
     /// If the pot has no room, the ledger learns what the others hold, and the decision refuses.
     async fn lease(&self, draw: Draw) -> Result<()> {
         let (pot, _turn) = (draw.pot, self.turn(draw.pot).lock().await);
-        let Some((drawn, held)) = self.jobs.call(move |engine| engine.shortfall(&draw)).await? else {
+        let Some((drawn, held)) = self.jobs.call(move |engine| engine.shortfall(&draw)).await?
+        else {
             return Ok(());
         };
         let choose = |elsewhere| draw.slice(drawn, elsewhere).unwrap_or(drawn).max(held);
         match self.fleet.hold(pot, choose).await {
-            Ok(slice) => self.jobs.call(move |engine| engine.note(News::Slice { pot, slice: Some(slice) })).await,
+            Ok(slice) => {
+                self.jobs
+                    .call(move |engine| engine.note(News::Slice { pot, slice: Some(slice) }))
+                    .await
+            }
             // It may have taken effect all the same, and then must go back.
             Err(error) => self.jobs.call(move |engine| engine.give_up(pot)).await.and(Err(error)),
         }
@@ -83,7 +88,9 @@ impl Errands {
 
     async fn give_back(&self, pot: Pot) -> Result<()> {
         let _turn = self.turn(pot).lock().await;
-        let give_up = move |engine: &mut crate::engine::Engine| engine.is_in_contact().then(|| engine.give_up(pot));
+        let give_up = move |engine: &mut crate::engine::Engine| {
+            engine.is_in_contact().then(|| engine.give_up(pot))
+        };
         let Some(drawn) = self.jobs.call(give_up).await? else { return Ok(()) };
         self.fleet.hold(pot, |_| drawn).await?;
         self.jobs.call(move |engine| engine.close_pot(pot, drawn)).await
@@ -95,5 +102,6 @@ impl Errands {
 }
 
 fn unreachable(error: anyhow::Error) -> Refusal {
-    Reason::InvalidExecutionContext.because(format_args!("this needs the fleet: {error:#}; try again"))
+    Reason::InvalidExecutionContext
+        .because(format_args!("this needs the fleet: {error:#}; try again"))
 }

@@ -1,13 +1,7 @@
 //! A node's life in a fleet: it joins, follows what is published, reports, and does the engine's
 //! errands. Any failure starts it all again from the join.
 
-use std::{
-    collections::HashMap,
-    convert::Infallible,
-    rc::Rc,
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::HashMap, convert::Infallible, rc::Rc, sync::Arc, time::Duration};
 
 use anyhow::{Context as _, Result, ensure};
 use pass_common::record::News;
@@ -41,9 +35,20 @@ struct Member<N> {
 }
 
 /// Returns once the node is in contact, or has tried for a while.
-pub async fn start<N: Node>(fleet: Rc<Fleet>, flows: Rc<Flows>, admin: Rc<Admin<N>>, dispatch: Dispatch) {
+pub async fn start<N: Node>(
+    fleet: Rc<Fleet>,
+    flows: Rc<Flows>,
+    admin: Rc<Admin<N>>,
+    dispatch: Dispatch,
+) {
     Errands::start(fleet.clone(), flows.jobs.clone(), dispatch.errands);
-    let member = Rc::new(Member { fleet, flows, admin, changes: dispatch.changes, has_heard: Notify::new() });
+    let member = Rc::new(Member {
+        fleet,
+        flows,
+        admin,
+        changes: dispatch.changes,
+        has_heard: Notify::new(),
+    });
     spawn_local(member.clone().live());
     let _ = timeout(FIRST_CONTACT, member.has_heard.notified()).await;
 }
@@ -65,14 +70,16 @@ impl<N: Node> Member<N> {
             .await;
             let problem = format!("{error:#}");
             drop(self.flows.jobs.send(|engine| engine.note_problem(problem)));
-            let is_urgent = self.flows.jobs.call(|engine| engine.is_in_contact()).await.unwrap_or(false);
+            let is_urgent =
+                self.flows.jobs.call(|engine| engine.is_in_contact()).await.unwrap_or(false);
             sleep(if is_urgent { LISTING_PAUSE } else { jittered(self.fleet.config.beat()) }).await;
         }
     }
 
     async fn join(&self) -> Result<()> {
         let (fleet, jobs) = (&self.fleet, &self.flows.jobs);
-        let known = |engine: &mut Engine| engine.membership().map(|own| (own.id.clone(), own.applied));
+        let known =
+            |engine: &mut Engine| engine.membership().map(|own| (own.id.clone(), own.applied));
         let (id, applied) = jobs.call(known).await?.unzip();
         let arrival = fleet.arrive(id.as_deref(), applied.unwrap_or(0)).await?;
         if let Some(head) = arrival.head.clone() {
@@ -100,7 +107,7 @@ impl<N: Node> Member<N> {
     async fn follow(&self) -> Result<Infallible> {
         let applied = *self.fleet.applied.borrow();
         let joined_at = if applied == 0 { self.fleet.joined_at()? } else { 0 };
-let mut feed = self.fleet.facts(applied);
+        let mut feed = self.fleet.facts(applied);
         loop {
             let entries = feed.next().await?;
             if let Some(revision) = entries.last().map(|last| last.mod_revision()) {
@@ -121,11 +128,11 @@ let mut feed = self.fleet.facts(applied);
             let latest = fleet.beat(jobs.call(|engine| engine.report()).await?).await?;
             let mut progress = applied.clone();
             if timeout(period, progress.wait_for(|applied| *applied >= latest)).await.is_err() {
-fleet.leave_member().await?;
-continue;
-}
-jobs.call(move |engine| engine.hear(until)).await?;
-self.has_heard.notify_one();
+                fleet.leave_member().await?;
+                continue;
+            }
+            jobs.call(move |engine| engine.hear(until)).await?;
+            self.has_heard.notify_one();
             let _ = timeout(period, applied.changed()).await;
         }
     }
@@ -136,7 +143,9 @@ self.has_heard.notify_one();
             for entry in feed.next().await? {
                 let (fleet, admin) = (self.fleet.clone(), self.admin.clone());
                 spawn_local(async move {
-                    if let Err(error) = fleet.serve(entry, async |call| admin.serve_forwarded(call).await).await {
+                    if let Err(error) =
+                        fleet.serve(entry, async |call| admin.serve_forwarded(call).await).await
+                    {
                         tracing::warn!("cannot answer another node: {error:#}");
                     }
                 });
@@ -149,13 +158,14 @@ self.has_heard.notify_one();
         let mut sessions = fleet.own_listing().await?;
         let mut reviews: HashMap<_, ReviewView> = fleet.own_listing().await?;
         loop {
-            let current = |engine: &mut Engine| (engine.listed_sessions(), engine.list_reviews(None));
+            let current =
+                |engine: &mut Engine| (engine.listed_sessions(), engine.list_reviews(None));
             let (open, waiting) = self.flows.jobs.call(current).await?;
             let mut waiting = waiting.context("cannot list the reviews")?;
             // A request's body is never written down.
             waiting.iter_mut().for_each(|review| review.preview = None);
             fleet.own_names.replace(open.iter().map(|session| session.name.clone()).collect());
-fleet.relist(&mut sessions, open).await?;
+            fleet.relist(&mut sessions, open).await?;
             fleet.relist(&mut reviews, waiting).await?;
             // Items also lapse with no record.
             let patience = if reviews.is_empty() { Duration::MAX } else { fleet.config.timeout.0 };

@@ -64,9 +64,9 @@ async fn serve(paths: &Paths, config: Config, kernel: Arc<Kernel>, observing: bo
         Engine::recover(paths.clone(), config.clone(), kernel.clone(), observing, notices.clone())?;
     let flows = Rc::new(Flows::new(&engine, jobs.clone(), notices));
     let fleet = match config.fleet.clone() {
-Some(fleet) => Some(Rc::new(Fleet::new(fleet, engine.node().into()).await?)),
-None => None,
-};
+        Some(fleet) => Some(Rc::new(Fleet::new(fleet, engine.node().into()).await?)),
+        None => None,
+    };
     let (done, mut stopped) = oneshot::channel();
     std::thread::Builder::new().name("engine".into()).spawn(move || done.send(engine.run()))?;
 
@@ -74,10 +74,10 @@ None => None,
     spawn_local(relay_diagnostics(kernel.clone()));
     spawn_local(follow_mounts(flows.clone()));
     let admin = Admin::new(flows.clone(), fleet.clone(), warden)?;
-if let Some((fleet, dispatch)) = fleet.zip(dispatch) {
-membership::start(fleet, flows.clone(), admin.clone(), dispatch).await;
-}
-spawn_local(admin.serve(listen(paths)?));
+    if let Some((fleet, dispatch)) = fleet.zip(dispatch) {
+        membership::start(fleet, flows.clone(), admin.clone(), dispatch).await;
+    }
+    spawn_local(admin.serve(listen(paths)?));
     spawn_local(mind_age(jobs.clone()));
     config
         .collector

@@ -108,7 +108,11 @@ fn exposition(status: &Status) -> String {
         ("enforcing", "1 unless the daemon only observes", one(status.enforcing.into())),
         ("log_has_room", "0 while the log's disk is full", one(status.log_has_room.into())),
         ("config_ok", "0 while the configuration file has a mistake", one(status.config_ok.into())),
-("cut_off", "1 while a node of a fleet has not heard from etcd in time", one(status.fleet.as_ref().is_some_and(|fleet| !fleet.in_contact).into())),
+        (
+            "cut_off",
+            "1 while a node of a fleet has not heard from etcd in time",
+            one(status.fleet.as_ref().is_some_and(|fleet| !fleet.in_contact).into()),
+        ),
         ("sessions", "Open sessions", one(status.sessions as u64)),
         ("sessions_observing", "Open sessions that are not enforced", one(status.observing as u64)),
         (

@@ -107,7 +107,7 @@ impl Warden {
 
     async fn follow_notices(self: Rc<Self>, mut inbox: mpsc::UnboundedReceiver<Notice>) {
         let (mut pending, mut seconds) =
- (Pending::default(), tokio::time::interval(Duration::from_secs(1)));
+            (Pending::default(), tokio::time::interval(Duration::from_secs(1)));
         seconds.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
             let has_sessions = !self.sessions.borrow().is_empty();
@@ -160,7 +160,7 @@ impl Warden {
             }
             Notice::Granted { session, grant, action } => {
                 lookups.retain(|task| !task.is_finished());
- lookups.extend(self.resolver.granted(session, grant, &action));
+                lookups.extend(self.resolver.granted(session, grant, &action));
                 if let Action::Inspect(origin) = action {
                     self.gateway.inspect(session, origin);
                 }
@@ -171,7 +171,7 @@ impl Warden {
             Notice::Unmapped { session, cgroup, insider, live, ended } => {
                 let kernel = self.kernel.clone();
                 hunts.retain(|task| !task.is_finished());
-hunts.push(spawn_blocking(move || {
+                hunts.push(spawn_blocking(move || {
                     mappings::kill_holders(&kernel, session, &cgroup, insider, &live, &ended)
                 }));
             }
@@ -194,7 +194,7 @@ hunts.push(spawn_blocking(move || {
                     };
                     let _ = timeout(PATIENCE, all(lookups)).await;
                     all(hunts).await;
-done.send(())
+                    done.send(())
                 });
             }
         }

@@ -139,7 +139,8 @@ impl Engine {
             self.require_room()?;
             self.record(Record::Resumption(Resumption { mandate }));
         }
-        let with_policy = |handle| Some((self.footing_of(handle), self.state.sessions[&handle].policy.clone()?));
+        let with_policy =
+            |handle| Some((self.footing_of(handle), self.state.sessions[&handle].policy.clone()?));
         Ok(sessions.into_iter().filter_map(with_policy).collect())
     }
 
@@ -198,7 +199,7 @@ impl Engine {
 
     pub fn state_price(&mut self, price: Price) -> Result<()> {
         check_price(&price)?;
-self.require_room()?;
+        self.require_room()?;
         self.record(Record::Price(price));
         Ok(())
     }
@@ -227,8 +228,11 @@ self.require_room()?;
         }
         let reload = Config::load(&self.paths.config).and_then(|new| {
             let config = Arc::new(self.config.reloaded(new));
-            Ok((keys::verifier(&config, self.key.verifying_key(), self.state.fleet.as_ref())?, config))
-});
+            Ok((
+                keys::verifier(&config, self.key.verifying_key(), self.state.fleet.as_ref())?,
+                config,
+            ))
+        });
         self.is_config_good = reload.is_ok();
         match reload {
             Ok((verifier, config)) => {

@@ -64,7 +64,13 @@ impl Engine {
             let grants = session.grants.iter().map(|grant| &self.state.grants[grant]);
             let first = grants
                 .filter(|grant| self.is_fixed(&grant.lease))
-                .map(|grant| grant.deadline_boot_ns.min(if grant.lease.base { u64::MAX } else { self.contact_until() }))
+                .map(|grant| {
+                    grant.deadline_boot_ns.min(if grant.lease.base {
+                        u64::MAX
+                    } else {
+                        self.contact_until()
+                    })
+                })
                 .min();
             let directory = &session.opening.trust.directory;
             let write = || {

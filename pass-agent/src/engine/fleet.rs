@@ -94,7 +94,8 @@ impl Engine {
             results: HashMap::new(),
             sharing: sharing.map(|(handle, _)| *handle).collect(),
             contact_until_boot_ns: allowed.min().unwrap_or(1),
-            is_open: true, has_heard: false,
+            is_open: true,
+            has_heard: false,
             problem: Some("the daemon has only just started".into()),
         });
         Ok(Some(Dispatch { errands: queue, changes }))
@@ -137,8 +138,10 @@ impl Engine {
     }
 
     pub fn note(&mut self, news: News) {
-        let changes_trust =
-            matches!(news, News::Joined { .. } | News::Left | News::Issuer(_) | News::Distrusted(_));
+        let changes_trust = matches!(
+            news,
+            News::Joined { .. } | News::Left | News::Issuer(_) | News::Distrusted(_)
+        );
         self.record(Record::Fleet(FleetChange { fleet: news }));
         if changes_trust {
             self.trust_anew();
@@ -175,7 +178,9 @@ impl Engine {
     }
 
     pub fn note_problem(&mut self, problem: String) {
-        if let Some(link) = self.link.as_mut().filter(|link| link.problem.as_ref() != Some(&problem)) {
+        if let Some(link) =
+            self.link.as_mut().filter(|link| link.problem.as_ref() != Some(&problem))
+        {
             tracing::warn!("out of contact with the fleet: {problem}");
             link.problem = Some(problem);
         }
@@ -191,7 +196,9 @@ impl Engine {
 
     /// What the node has drawn and holds, unless that is enough for `draw` by now.
     pub fn shortfall(&self, draw: &Draw) -> Option<(Decimal, Decimal)> {
-        self.state.lacks(draw).then(|| (self.state.drawn(draw.pot), self.state.slice(draw.pot).held.0))
+        self.state
+            .lacks(draw)
+            .then(|| (self.state.drawn(draw.pot), self.state.slice(draw.pot).held.0))
     }
 
     /// The pots that the fleet may count more of as this node's than it has drawn.
@@ -232,7 +239,9 @@ impl Engine {
         let has_lapsed = !link.has_heard || sys::boot_ns() >= link.contact_until_boot_ns;
         Reason::InvalidExecutionContext.when(has_lapsed, || {
             let why = link.problem.as_deref().unwrap_or("etcd does not answer");
-            format!("this node is cut off from its fleet, and admits nothing until it is back: {why}")
+            format!(
+                "this node is cut off from its fleet, and admits nothing until it is back: {why}"
+            )
         })
     }
 
@@ -264,7 +273,9 @@ impl Engine {
     pub(super) fn tell_link(&mut self, record: &Record) {
         let Some(link) = &mut self.link else { return };
         match record {
-            Record::Pass(admission) if admission.lease.as_ref().is_some_and(|lease| lease.share.is_some()) => {
+            Record::Pass(admission)
+                if admission.lease.as_ref().is_some_and(|lease| lease.share.is_some()) =>
+            {
                 link.sharing.insert(admission.grant);
             }
             Record::Session(_)
@@ -280,8 +291,11 @@ impl Engine {
     pub(super) fn tend_link(&mut self, now_boot_ns: u64) {
         let Some(link) = &mut self.link else { return };
         link.results.retain(|_, (_, until)| now_boot_ns < *until);
-        link.sharing.retain(|grant| self.state.grants.contains_key(grant) && !self.is_ending.contains(grant));
-        let sharing: Vec<_> = link.sharing.iter().copied().filter(|grant| self.slots.holds(*grant)).collect();
+        link.sharing.retain(|grant| {
+            self.state.grants.contains_key(grant) && !self.is_ending.contains(grant)
+        });
+        let sharing: Vec<_> =
+            link.sharing.iter().copied().filter(|grant| self.slots.holds(*grant)).collect();
         if link.is_open && now_boot_ns >= link.contact_until_boot_ns {
             link.is_open = false;
             self.pause_sessions();
@@ -309,7 +323,8 @@ impl Engine {
             self.notify(Notice::Cut { session: *handle });
             if self.kernel.session(*handle).has_mapped.get() != 0 {
                 let grants = session.grants.iter().map(|grant| &self.state.grants[grant]);
-                let paths = grants.filter(|grant| !grant.lease.base).filter_map(super::grants::written);
+                let paths =
+                    grants.filter(|grant| !grant.lease.base).filter_map(super::grants::written);
                 self.unmapped.entry(*handle).or_default().extend(paths);
             }
         }
@@ -319,17 +334,20 @@ impl Engine {
     fn send_for(&mut self, matter: Matter, errand: Errand) -> Result<Option<Pending>, Refusal> {
         let Some(link) = &mut self.link else { return Ok(None) };
         let known = match matter {
-Matter::Nonce(_) => link.results.remove(&matter),
-Matter::Pot(_) => link.results.get(&matter).cloned(),
-};
-if let Some((result, _)) = known {
+            Matter::Nonce(_) => link.results.remove(&matter),
+            Matter::Pot(_) => link.results.get(&matter).cloned(),
+        };
+        if let Some((result, _)) = known {
             return result.map(|()| None);
         }
-        let (waiting, (done, pending)) = (link.waiting.entry(matter).or_default(), oneshot::channel());
+        let (waiting, (done, pending)) =
+            (link.waiting.entry(matter).or_default(), oneshot::channel());
         if waiting.is_empty() {
             let _ = link.errands.send(errand);
         }
-        waiting.truncate(waiting.iter().rposition(|done| !done.is_closed()).map_or(0, |last| last + 1));
+        waiting.truncate(
+            waiting.iter().rposition(|done| !done.is_closed()).map_or(0, |last| last + 1),
+        );
         waiting.push(done);
         Ok(Some(pending))
     }

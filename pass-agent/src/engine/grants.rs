@@ -163,8 +163,8 @@ impl Engine {
                 .iter()
                 .filter(|grant| !self.is_ending.contains(grant))
                 .map(|grant| &self.state.grants[grant])
-.filter(|grant| grant.lease.base || crate::sys::boot_ns() < self.contact_until())
-.filter_map(written);
+                .filter(|grant| grant.lease.base || crate::sys::boot_ns() < self.contact_until())
+                .filter_map(written);
             self.notify(Notice::Unmapped {
                 session: handle,
                 cgroup: session.opening.cgroup.path.clone(),

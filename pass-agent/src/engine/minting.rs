@@ -199,7 +199,7 @@ impl Engine {
         plan: Option<Result<Plan>>,
     ) -> Result<Step, Refusal> {
         self.require_contact()?;
-let (action, now) = (&request.grant, sys::now());
+        let (action, now) = (&request.grant, sys::now());
         let insight = match &plan {
             Some(Ok(plan)) => plan.insight,
             _ => insight.map_err(|why| Reason::InvalidExecutionContext.because(why))?,

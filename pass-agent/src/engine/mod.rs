@@ -51,7 +51,9 @@ use pass_common::{
 use tokio::sync::{mpsc::UnboundedSender, oneshot, watch};
 
 pub use self::{
-    authority::check_price, describe::PROTECTED, fleet::{Dispatch, Errand, Matter, Pending},
+    authority::check_price,
+    describe::PROTECTED,
+    fleet::{Dispatch, Errand, Matter, Pending},
     jobs::Jobs,
     minting::draft,
     passes::{Step, Verified, check_revocation},
@@ -209,9 +211,9 @@ impl Engine {
         let config = Arc::new(config);
         let published_config = watch::Sender::new(config.clone());
         let verifier = keys::verifier(&config, key.verifying_key(), state.fleet.as_ref())?;
-let mut engine = Self {
- link: None,
- state,
+        let mut engine = Self {
+            link: None,
+            state,
             log,
             planner: Planner {
                 kernel: kernel.clone(),
@@ -259,7 +261,7 @@ let mut engine = Self {
         engine.recover_rings();
         engine.recover_grants()?;
         let dispatch = engine.link_up()?;
-engine.recover_sessions();
+        engine.recover_sessions();
         engine.revoke_untrusted();
         engine.turn()?;
         Ok((engine, jobs, dispatch))
@@ -307,7 +309,7 @@ engine.recover_sessions();
     fn record_at(&mut self, time: Timestamp, record: Record) {
         self.log.append(time, &record);
         self.state.apply(time, &record);
-self.tell_link(&record);
+        self.tell_link(&record);
     }
 
     fn record_start(&mut self) {
@@ -333,7 +335,7 @@ self.tell_link(&record);
         let wake_at = [
             self.timers.first().map(|(due, _)| *due),
             busy.then_some(self.next_housekeeping),
-self.link.as_ref().and_then(Link::lapse),
+            self.link.as_ref().and_then(Link::lapse),
             (!reading).then_some(self.next_ring_read),
         ];
         let due = wake_at.into_iter().flatten().min();
@@ -363,7 +365,7 @@ self.link.as_ref().and_then(Link::lapse),
             self.next_ring_read = if more { now } else { now + RING_INTERVAL };
         }
         self.tend_link(now);
-let housekeeping = now >= self.next_housekeeping;
+        let housekeeping = now >= self.next_housekeeping;
         if housekeeping {
             self.next_housekeeping = now + SECOND;
             self.reload_config();
@@ -392,10 +394,15 @@ let housekeeping = now >= self.next_housekeeping;
                 Effect::Install(handle, scope) => self.install_grant(handle, scope)?,
                 Effect::Renew(handle) => self.move_deadline(handle),
                 // One that takes its budget bit by bit may get more.
-Effect::Spent(handle) if self.state.grants.get(&handle).is_some_and(|grant| grant.lease.share.is_some()) => {}
-Effect::Spent(handle) => self.slots.unlink_if_spent(handle)?,
+                Effect::Spent(handle)
+                    if self
+                        .state
+                        .grants
+                        .get(&handle)
+                        .is_some_and(|grant| grant.lease.share.is_some()) => {}
+                Effect::Spent(handle) => self.slots.unlink_if_spent(handle)?,
                 Effect::TopUp(handle, uses) => _ = self.kernel.grant(handle).uses.add(uses as i64),
-Effect::Free(handle) => self.slots.free(handle)?,
+                Effect::Free(handle) => self.slots.free(handle)?,
                 Effect::Notify(notice) => self.notify(notice),
             }
         }

@@ -80,16 +80,18 @@ impl Engine {
         let verified = self.under_current_issuers(verified, now);
         let admit = |engine: &mut Self, pass: &VerifiedPass| {
             engine.require_contact()?;
-let admission = engine.decide(pass, session, Role::Single, plan.as_ref(), now)?;
+            let admission = engine.decide(pass, session, Role::Single, plan.as_ref(), now)?;
             let subject =
                 engine.subject(admission.lease.as_ref().expect("only a successor has no lease"));
             if plan.is_none() && Planner::reads_files(&subject.action) {
                 return Ok(Step::NeedsPlan(subject));
             }
-// A pass that this node cannot enforce stays free for another.
-if !matches!(plan, Some(Err(_))) && let Some(pending) = engine.await_fleet(Some((pass, &admission)), &[])? {
-return Ok(Step::Waits(pending, plan.map(Box::new)));
-}
+            // A pass that this node cannot enforce stays free for another.
+            if !matches!(plan, Some(Err(_)))
+                && let Some(pending) = engine.await_fleet(Some((pass, &admission)), &[])?
+            {
+                return Ok(Step::Waits(pending, plan.map(Box::new)));
+            }
             engine
                 .admit(admission, plan, now)
                 .map(|()| Verdict::new(Some(pass.pass_id.clone()), Ok(())).into())
@@ -112,7 +114,7 @@ return Ok(Step::Waits(pending, plan.map(Box::new)));
         let performed =
             ToolAction::parse(action).map_err(|why| Reason::InvalidExecutionContext.because(why));
         let commit = |engine: &mut Self, pass: &VerifiedPass| {
-engine.require_contact()?;
+            engine.require_contact()?;
             let (presentation, capacity) = (
                 Presentation { pass, session, role: Role::Single, is_indirect: false, now },
                 engine.capacity(),
@@ -120,10 +122,10 @@ engine.require_contact()?;
             let decision::Commit { session, admission, receipt } =
                 decision::commit(&engine.state, &presentation, &performed.clone()?, &capacity)?;
             let admitted = admission.as_ref().map(|admission| (pass, admission));
-if let Some(pending) = engine.await_fleet(admitted, std::slice::from_ref(&receipt))? {
-return Ok(Step::Waits(pending, None));
-}
-admission.map_or(Ok(()), |admission| engine.admit(admission, None, now))?;
+            if let Some(pending) = engine.await_fleet(admitted, std::slice::from_ref(&receipt))? {
+                return Ok(Step::Waits(pending, None));
+            }
+            admission.map_or(Ok(()), |admission| engine.admit(admission, None, now))?;
             let grant = receipt.grant.unwrap_or_default();
             engine.record_receipt(now.wall, session, (grant, 0), receipt);
             if pass.budget.limit == 1 {
@@ -132,7 +134,8 @@ admission.map_or(Ok(()), |admission| engine.admit(admission, None, now))?;
             Ok(Verdict {
                 receipt_sequence: Some(engine.state.receipts),
                 ..Verdict::new(Some(pass.pass_id.clone()), Ok(()))
-            }.into())
+            }
+            .into())
         };
         verified.result.clone().and_then(|pass| commit(self, &pass)).unwrap_or_else(|refusal| {
             self.refuse(
@@ -141,7 +144,8 @@ admission.map_or(Ok(()), |admission| engine.admit(admission, None, now))?;
                     ..verified.attempt("commit", session)
                 },
                 refusal,
-            ).into()
+            )
+            .into()
         })
     }
 
@@ -177,10 +181,10 @@ admission.map_or(Ok(()), |admission| engine.admit(admission, None, now))?;
     /// Ends the grants in the kernel, then records why. Counts those that were live.
     pub fn revoke(&mut self, mut revoked: Revoked) -> Result<Count> {
         check_revocation(&revoked)?;
-if let Revoked::Session(name) | Revoked::Epoch(Some(name)) = &mut revoked {
-*name = self.session_named(name)?.1.id.clone();
-}
-for session in self.state.sessions_under(&revoked) {
+        if let Revoked::Session(name) | Revoked::Epoch(Some(name)) = &mut revoked {
+            *name = self.session_named(name)?.1.id.clone();
+        }
+        for session in self.state.sessions_under(&revoked) {
             self.kernel.session(session).generation.add(1);
         }
         let count = self
@@ -324,7 +328,13 @@ for session in self.state.sessions_under(&revoked) {
 }
 
 pub fn check_revocation(revoked: &Revoked) -> Result<()> {
-    if let Revoked::Pass(id) | Revoked::Identity(id) | Revoked::Credential(id) | Revoked::Approver(id) | Revoked::Suspension(id) | Revoked::Withdrawal(id) = revoked {
+    if let Revoked::Pass(id)
+    | Revoked::Identity(id)
+    | Revoked::Credential(id)
+    | Revoked::Approver(id)
+    | Revoked::Suspension(id)
+    | Revoked::Withdrawal(id) = revoked
+    {
         ensure!((1..=512).contains(&id.len()), "a name or an id has 1 to 512 bytes");
     }
     Ok(())

@@ -90,9 +90,10 @@ impl Engine {
         let gated = match decision::request(&self.state, session, &attempt) {
             Ok(Passage::NeedsBody(len)) => return (Gated::NeedsBody(len), adapter),
             Ok(Passage::Open(grant, receipts)) => match self.await_fleet(None, &receipts) {
-Ok(Some(pending)) => return (Gated::Waits(pending), adapter),
-covered => covered.and_then(|_| self.pay(handle, grant, receipts, cost, now)),
-}.map_err(|refusal| self.deny(handle, Self::about(request), refusal)),
+                Ok(Some(pending)) => return (Gated::Waits(pending), adapter),
+                covered => covered.and_then(|_| self.pay(handle, grant, receipts, cost, now)),
+            }
+            .map_err(|refusal| self.deny(handle, Self::about(request), refusal)),
             Err(denied) => self.settle_denial(handle, Self::about(request), *denied, now),
         };
         if let Err(Refused {
@@ -143,7 +144,7 @@ covered => covered.and_then(|_| self.pay(handle, grant, receipts, cost, now)),
     }
 
     /// The gate of a wrapped MCP server. The wrapper has decoded one message into `actions`.
-/// If the fleet must answer first, come again then.
+    /// If the fleet must answer first, come again then.
     pub fn gate_calls(
         &mut self,
         name: &str,
@@ -151,7 +152,8 @@ covered => covered.and_then(|_| self.pay(handle, grant, receipts, cost, now)),
     ) -> Result<Result<Vec<Verdict>, Pending>> {
         let (handle, now) = (self.wrapped(name, adapter)?, sys::now());
         ensure!(
-            actions.len() <= 100 && actions.iter().all(|action| action.value()["venue"] == *adapter),
+            actions.len() <= 100
+                && actions.iter().all(|action| action.value()["venue"] == *adapter),
             "a message has up to 100 actions, each with the adapter as its venue"
         );
         let (about, action) = (
@@ -162,26 +164,21 @@ covered => covered.and_then(|_| self.pay(handle, grant, receipts, cost, now)),
         let decided = self.payer(handle, [scope], &action, now).and_then(|grant| {
             Ok((
                 grant,
-                decision::derived(
-                    &self.state,
-                    &self.state.sessions[&handle],
-                    grant,
-                    actions,
-                    now,
-                )?,
+                decision::derived(&self.state, &self.state.sessions[&handle], grant, actions, now)?,
             ))
         });
         let gated = match decided {
             Ok((grant, receipts)) => {
                 let covered = match self.await_fleet(None, &receipts) {
-Ok(Some(pending)) => return Ok(Err(pending)),
-covered => covered,
-};
-let receipts = receipts
+                    Ok(Some(pending)) => return Ok(Err(pending)),
+                    covered => covered,
+                };
+                let receipts = receipts
                     .into_iter()
                     .map(|receipt| Receipt { gate: Gate::Api, ..receipt })
                     .collect();
-                covered.and_then(|_| self.pay(handle, grant, receipts, (0, 0), now))
+                covered
+                    .and_then(|_| self.pay(handle, grant, receipts, (0, 0), now))
                     .map_err(|refusal| self.deny(handle, about, refusal))
             }
             Err(denied) => self.settle_denial(handle, about, *denied, now),
@@ -334,10 +331,10 @@ let receipts = receipts
                 .map_err(|refusal| self.deny(handle, about, refusal));
         }
         // That is why no grant is live, and nothing that a reviewer could mend.
-if let Err(cut_off) = self.require_contact() {
-return Err(self.deny(handle, Receipt { needs: None, ..about }, cut_off));
-}
-about.review_id = review.and_then(|why| self.open_review(handle, &action, &why));
+        if let Err(cut_off) = self.require_contact() {
+            return Err(self.deny(handle, Receipt { needs: None, ..about }, cut_off));
+        }
+        about.review_id = review.and_then(|why| self.open_review(handle, &action, &why));
         let is_askable = about.needs.is_some() || matches!(action, Action::Tool(_));
         let refused = self.deny(handle, about, refusal);
         Err(Box::new(Refused { needs: is_askable.then_some(action), ..*refused }))
@@ -353,7 +350,9 @@ about.review_id = review.and_then(|why| self.open_review(handle, &action, &why))
         cost: (u64, u64),
         now: Now,
     ) -> Result<Ticket, Refusal> {
-if !self.state.grants[&grant].lease.base { self.require_contact()?; }
+        if !self.state.grants[&grant].lease.base {
+            self.require_contact()?;
+        }
         self.require_room()?;
         Reason::ReceiptUnavailable.when(self.is_over_quota(session), || decision::OVER_QUOTA)?;
         let (slot, own) = (

@@ -35,7 +35,7 @@ impl Engine {
         caller: u32,
     ) -> Result<SessionView> {
         self.require_contact()?;
-let secrets = request.all_secrets();
+        let secrets = request.all_secrets();
         let value = |secret: &Secret| {
             vault::secret_value(&self.paths, &secret.name, request.secret_values.get(&secret.name))
         };
@@ -238,7 +238,7 @@ let secrets = request.all_secrets();
     fn fill_session_slot(&self, handle: Handle) {
         let (slot, session) = (self.kernel.session(handle), &self.state.sessions[&handle]);
         slot.generation.set(session.generation);
-self.limit_to_contact(handle);
+        self.limit_to_contact(handle);
         slot.network_only.set((session.opening.mode != Mode::Full).into());
         slot.is_brokered.set((session.opening.mode == Mode::Landlock).into());
         slot.is_container.set(session.opening.container.is_some().into());

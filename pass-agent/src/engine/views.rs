@@ -61,7 +61,7 @@ impl Engine {
             log_sequence: self.log.sequence(),
             log_has_room: self.log.has_room(),
             malformed_dns,
-fleet: self.contact(),
+            fleet: self.contact(),
             malformed_hellos: self.kernel.control().malformed_hellos.get(),
         }
     }

@@ -35,14 +35,16 @@ impl Fleet {
         ensure!(call.len() <= MAX_SIZE, "this is too large to forward; run it on the node {node}");
         let ttl = PATIENCE.as_secs() as i64;
         let lease = store.call(async |mut client| client.lease_grant(ttl, None).await).await?.id();
-        let put = |key: String, value| TxnOp::put(key, value, Some(PutOptions::new().with_lease(lease)));
+        let put =
+            |key: String, value| TxnOp::put(key, value, Some(PutOptions::new().with_lease(lease)));
         let exchange = async {
             let mut replies = store.feed(store.key(format_args!("replies/{id}/")), 0);
             replies.next().await?;
             // The call's key goes when it is taken. This one stays, so that a second try adds none.
             let sent = store.key(format_args!("sent/{id}"));
             let is_new = Compare::create_revision(&*sent, CompareOp::Equal, 0);
-            let puts = [put(store.key(format_args!("calls/{node}/{id}")), call), put(sent, Vec::new())];
+            let puts =
+                [put(store.key(format_args!("calls/{node}/{id}")), call), put(sent, Vec::new())];
             store.txn([is_new], puts, []).await?;
             loop {
                 if let Some(reply) = replies.next().await?.first() {
@@ -62,7 +64,11 @@ impl Fleet {
     }
 
     /// Takes the call out of etcd first, so that it is served once at most.
-    pub async fn serve(&self, entry: KeyValue, serve: impl AsyncFnOnce(Forwarded) -> Answer) -> Result<()> {
+    pub async fn serve(
+        &self,
+        entry: KeyValue,
+        serve: impl AsyncFnOnce(Forwarded) -> Answer,
+    ) -> Result<()> {
         let is_there = Compare::create_revision(entry.key(), CompareOp::Greater, 0);
         if !self.store.txn([is_there], [TxnOp::delete(entry.key(), None)], []).await?.succeeded {
             return Ok(());
@@ -74,7 +80,8 @@ impl Fleet {
         }
         let id = entry.key_str()?.rsplit('/').next().unwrap_or_default();
         let options = PutOptions::new().with_lease(entry.lease());
-        let reply = TxnOp::put(self.store.key(format_args!("replies/{id}/0")), answer, Some(options));
+        let reply =
+            TxnOp::put(self.store.key(format_args!("replies/{id}/0")), answer, Some(options));
         self.store.run([reply]).await.map(drop)
     }
 }

@@ -30,9 +30,15 @@ pub enum Fact {
     Issuer(TrustedKey),
     Distrust(PublicKey),
     /// For the open sessions whose mandate has this name.
-    Amendment { name: String, source: Source },
+    Amendment {
+        name: String,
+        source: Source,
+    },
     /// For containers that name it. Without a source it is removed.
-    Mandate { name: String, source: Option<Source> },
+    Mandate {
+        name: String,
+        source: Option<Source>,
+    },
 }
 
 #[derive(Serialize, Deserialize)]

@@ -57,7 +57,8 @@ impl Fleet {
         listed: &mut HashMap<String, T>,
         current: Vec<T>,
     ) -> Result<()> {
-        let current: HashMap<_, _> = current.into_iter().map(|item| (item.id().to_owned(), item)).collect();
+        let current: HashMap<_, _> =
+            current.into_iter().map(|item| (item.id().to_owned(), item)).collect();
         let gone = listed.keys().filter(|id| !current.contains_key(*id)).map(|id| (id, None));
         let new = current.iter().filter(|(id, item)| listed.get(*id) != Some(item));
         let (mut batch, mut bytes) = (Vec::new(), 0);

@@ -8,11 +8,15 @@ mod nonces;
 mod slices;
 mod store;
 
-use std::{cell::{Cell, RefCell}, collections::HashSet};
+use std::{
+    cell::{Cell, RefCell},
+    collections::HashSet,
+};
 
 use anyhow::Result;
 use tokio::sync::watch;
 
+use self::store::Store;
 pub use self::{
     calls::{Answer, Forwarded},
     facts::{Fact, Published},
@@ -20,7 +24,6 @@ pub use self::{
     nonces::Claim,
     store::Feed,
 };
-use self::store::Store;
 use crate::{config::FleetConfig, sys};
 
 pub struct Fleet {
@@ -49,7 +52,8 @@ impl Fleet {
             node,
             run: token(),
             seat: Cell::new(None),
-            applied: watch::Sender::new(0), own_names: RefCell::default(),
+            applied: watch::Sender::new(0),
+            own_names: RefCell::default(),
         })
     }
 }

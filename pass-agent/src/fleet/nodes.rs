@@ -137,8 +137,14 @@ impl Fleet {
         let mut nodes = self.nodes().await?;
         nodes.retain(|node| node.id == wanted || node.name == wanted);
         let ids: Vec<_> = nodes.iter().map(|node| &*node.id).collect();
-        ensure!(ids.len() < 2, "several nodes are named {wanted:?}; give one of {}", ids.join(", "));
-        nodes.pop().with_context(|| format!("there is no node {wanted:?}; `pass-agent status` shows them"))
+        ensure!(
+            ids.len() < 2,
+            "several nodes are named {wanted:?}; give one of {}",
+            ids.join(", ")
+        );
+        nodes
+            .pop()
+            .with_context(|| format!("there is no node {wanted:?}; `pass-agent status` shows them"))
     }
 
     /// Waits a little for every node to have put `revision` in force, and says which have.
@@ -166,7 +172,10 @@ impl Fleet {
     /// What it holds of any budget stays spent.
     pub async fn forget(&self, wanted: &str) -> Result<NodeView> {
         let node = self.find_node(wanted).await?;
-        ensure!(node.is_silent, "the node {wanted:?} is alive; stop its daemon, and wait for its timeout");
+        ensure!(
+            node.is_silent,
+            "the node {wanted:?} is alive; stop its daemon, and wait for its timeout"
+        );
         let below = |kind| {
             let options = DeleteOptions::new().with_prefix();
             TxnOp::delete(self.store.key(format_args!("{kind}/{}/", node.id)), Some(options))

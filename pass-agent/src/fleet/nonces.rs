@@ -35,7 +35,8 @@ impl Fleet {
         let [key, swept, restored] =
             [store.key(format_args!("nonces/{nonce}")), store.key(SWEPT), store.key(RESTORED)];
         let owner = format!("{} {}", self.node, self.run);
-        let when = [self.is_seated()?,
+        let when = [
+            self.is_seated()?,
             Compare::create_revision(&*key, CompareOp::Equal, 0),
             Compare::value(&*swept, CompareOp::Less, &*expiry),
             Compare::value(restored, CompareOp::Less, sortable(issued_at)),
@@ -51,7 +52,9 @@ impl Fleet {
                 lost.value_str()?.split(' ').next().unwrap_or_default()
             ))),
             [_, Some(swept)] if swept.value() >= expiry.as_bytes() => Err(Reason::PassExpired
-                .because("the fleet has seen the pass's expiry time go by; check this node's clock")),
+                .because(
+                    "the fleet has seen the pass's expiry time go by; check this node's clock",
+                )),
             _ => Err(Reason::NonceReplayed
                 .because("etcd has lost data since the pass was issued; issue a new one")),
         })
@@ -78,7 +81,7 @@ impl Fleet {
             return Ok(next);
         }
         let Some(now) = self.median_time(revision).await? else { return Ok(revision) };
-loop {
+        loop {
             let expired = oldest(16 * BATCH as i64, now).await?;
             let Some(last) = expired.last() else { break };
             // The mark goes first, so that no nonce is ever gone while its pass could be claimed.
@@ -90,7 +93,8 @@ loop {
                     let is_there = Compare::create_revision(entry.key(), CompareOp::Greater, 0);
                     let nonce = store.key(format_args!("nonces/{}", split(entry)?.1));
                     let both = [TxnOp::delete(nonce, None), TxnOp::delete(entry.key(), None)];
-                    deletions.push(TxnOp::txn(etcd_client::Txn::new().when([is_there]).and_then(both)));
+                    deletions
+                        .push(TxnOp::txn(etcd_client::Txn::new().when([is_there]).and_then(both)));
                 }
                 store.run(deletions).await?;
             }
@@ -99,11 +103,15 @@ loop {
     }
 
     /// Removes the totals of days that are long past.
-pub async fn sweep_days(&self) -> Result<()> {
-let Some(now) = self.median_time(0).await? else { return Ok(()) };
-let day = TimeZone::UTC.to_datetime(now - KEPT_DAYS).date();
-        let [start, end] = ["0".into(), day.to_string()].map(|day| self.store.key(format_args!("budgets/{day}")));
-        self.store.run([TxnOp::delete(start, Some(DeleteOptions::new().with_range(end)))]).await.map(drop)
+    pub async fn sweep_days(&self) -> Result<()> {
+        let Some(now) = self.median_time(0).await? else { return Ok(()) };
+        let day = TimeZone::UTC.to_datetime(now - KEPT_DAYS).date();
+        let [start, end] =
+            ["0".into(), day.to_string()].map(|day| self.store.key(format_args!("budgets/{day}")));
+        self.store
+            .run([TxnOp::delete(start, Some(DeleteOptions::new().with_range(end)))])
+            .await
+            .map(drop)
     }
 
     pub(super) fn first_marks(&self) -> [TxnOp; 2] {
@@ -111,7 +119,8 @@ let day = TimeZone::UTC.to_datetime(now - KEPT_DAYS).date();
     }
 
     async fn median_time(&self, revision: i64) -> Result<Option<Timestamp>> {
-        let mut times: Vec<_> = self.records(revision).await?.values().map(|node| node.time).collect();
+        let mut times: Vec<_> =
+            self.records(revision).await?.values().map(|node| node.time).collect();
         times.sort();
         Ok(times.get(times.len().saturating_sub(1) / 2).copied())
     }

@@ -42,8 +42,8 @@ impl Fleet {
                 return Ok(Slice { held: Amount(held), elsewhere: Amount(elsewhere) });
             }
             let is_unchanged = done.found[0].as_ref().map_or(0, KeyValue::mod_revision) == revision;
-ensure!(!is_unchanged, "etcd has lost data, and this node has yet to join anew");
-found = done.found;
+            ensure!(!is_unchanged, "etcd has lost data, and this node has yet to join anew");
+            found = done.found;
             if round > 1 {
                 let pause = u64::from(u8::from_ne_bytes(sys::random())) % (4 * round).min(200);
                 tokio::time::sleep(Duration::from_millis(pause)).await;

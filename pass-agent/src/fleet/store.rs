@@ -112,7 +112,12 @@ impl Store {
     }
 
     /// The keys from `start` on, up to the end of `prefix`, which ends with a slash.
-    pub async fn range(&self, start: &[u8], prefix: &str, options: GetOptions) -> Result<GetResponse> {
+    pub async fn range(
+        &self,
+        start: &[u8],
+        prefix: &str,
+        options: GetOptions,
+    ) -> Result<GetResponse> {
         let options = options.with_range(format!("{}0", prefix.trim_end_matches('/')));
         self.call(async |client| {
             let mut client = client.kv_client().max_decoding_message_size(usize::MAX);
@@ -216,7 +221,9 @@ async fn connect(config: &FleetConfig, turn: usize) -> Result<Client> {
         options = options.with_tls(tls.identity(Identity::from_pem(cert?, key?)));
     }
     let member = &config.endpoints[turn % config.endpoints.len()];
-    Client::connect([member], Some(options)).await.context("cannot use [fleet] of the configuration")
+    Client::connect([member], Some(options))
+        .await
+        .context("cannot use [fleet] of the configuration")
 }
 
 /// gRPC's codes for a call that was cancelled, timed out or broke off, and for a missing leader.

@@ -157,7 +157,10 @@ impl Exchange {
             .await?;
             match gated {
                 Gated::NeedsBody(limit) => wanted = Some(limit),
-Gated::Waits(pending) => { let _ = pending.await; wanted = None; }
+                Gated::Waits(pending) => {
+                    let _ = pending.await;
+                    wanted = None;
+                }
                 Gated::Open(ticket) => {
                     let body = match (held, unread.take()) {
                         (Some((source, permit)), _) => Relay::new(source).keeping(Rc::new(permit)),

@@ -90,7 +90,9 @@ impl Sample {
     pub fn grant(&mut self, name: &str, action: Action, uses: Option<u64>) -> Handle {
         let ((handle, session), grant) = (self.session(name), self.next_handle());
         let id = Text::from(format!("ps_{}", grant.serial()));
-        let lease = Lease { fleet_limit: None, share: None,
+        let lease = Lease {
+            fleet_limit: None,
+            share: None,
             session: handle,
             action_hash: action.fingerprint(),
             action,

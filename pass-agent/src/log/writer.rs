@@ -217,8 +217,7 @@ impl Log {
     /// One small write in place, so it works on a full disk and is never half done. It is not
     /// flushed: an older head is as true as the new one.
     fn save_head(&self) -> io::Result<()> {
-        let line =
-            format!("{:255}\n", serde_json::to_string(&self.head())?);
+        let line = format!("{:255}\n", serde_json::to_string(&self.head())?);
         let path = self.directory.join(HEAD);
         match File::options().write(true).open(&path) {
             Ok(file) => file.write_all_at(line.as_bytes(), 0),

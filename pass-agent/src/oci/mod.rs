@@ -123,17 +123,20 @@ fn create(
     member: Option<&Member>,
 ) -> Result<ExitCode> {
     let (id, name) = (call.id(), session_name(call.id()));
-    mandate_file::check_name(id).map_err(|_| anyhow::anyhow!("a container is named with letters, digits, dots, dashes and underscores"))?;
-let (home, workspace) = (spec.home(), spec.working_directory());
+    mandate_file::check_name(id).map_err(|_| {
+        anyhow::anyhow!("a container is named with letters, digits, dots, dashes and underscores")
+    })?;
+    let (home, workspace) = (spec.home(), spec.working_directory());
     let variables = Variables { home: Some(home.clone()), workspace: Some(workspace.clone()) };
-let mandate = mandate_file::load_installed(paths, mandate_name, &variables)?;
-let mandate = if member.is_some_and(Member::is_pause) {
+    let mandate = mandate_file::load_installed(paths, mandate_name, &variables)?;
+    let mandate = if member.is_some_and(Member::is_pause) {
         Mandate { name: Some("pause container".into()), ..Mandate::default() }
     } else {
         mandate
     };
-    let policy =
-        config.compile(mandate.clone()).map_err(|why| anyhow!("in the mandate {mandate_name}: {why}"))?;
+    let policy = config
+        .compile(mandate.clone())
+        .map_err(|why| anyhow!("in the mandate {mandate_name}: {why}"))?;
     let mut client = Client::connect(paths)?;
     let mode = client.get::<Status>(protocol::STATUS)?.mode;
     spec.check_isolation()?;

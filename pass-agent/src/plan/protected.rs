@@ -33,7 +33,7 @@ const SECRET_IN_HOME: &str = ".ssh .gnupg .aws .azure .kube .oci .docker/config.
     .cargo/credentials.toml .m2/settings.xml .gradle/gradle.properties .terraform.d/credentials.tfrc.json \
     .config/gh .config/glab-cli .config/gcloud .config/git/credentials .config/op .config/rclone .config/sops \
     .config/containers/auth.json .local/share/keyrings .local/share/kwalletd .cache/huggingface/token \
-    .claude/.credentials.json .codex/auth.json .bash_history .zsh_history \
+    .claude/.credentials.json .codex/auth.json .local/state/pass-agent .bash_history .zsh_history \
     .mozilla .thunderbird .config/mozilla .config/google-chrome .config/chromium .config/BraveSoftware .config/microsoft-edge \
     .config/vivaldi .config/opera snap/firefox snap/chromium .var/app";
 

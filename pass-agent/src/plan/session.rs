@@ -95,18 +95,19 @@ impl Planner {
     /// Without a mandate, the flags are what is allowed and the rest goes to review.
     pub fn plan_session(&self, request: &OpenSession, runner: u32) -> Result<MandatePlan> {
         let OpenSession { mode, grants, mandate, protected, .. } = request;
-        let is_under_landlock = *mode == Mode::Landlock || *mode == Mode::Full && self.kernel.mode == Mode::Landlock;
-ensure!(
-                request.cgroup.is_none() || !is_under_landlock,
-                "--landlock holds only a command that `run` starts; a cgroup or a container takes BPF LSM, or --network-only"
-            );
-let daemons = crate::text::word(&self.kernel.mode);
+        let is_under_landlock =
+            *mode == Mode::Landlock || *mode == Mode::Full && self.kernel.mode == Mode::Landlock;
+        ensure!(
+            request.cgroup.is_none() || !is_under_landlock,
+            "--landlock holds only a command that `run` starts; a cgroup or a container takes BPF LSM, or --network-only"
+        );
+        let daemons = crate::text::word(&self.kernel.mode);
         ensure!(
             *mode != Mode::Full || self.kernel.mode == Mode::Full,
             "the daemon runs with --{daemons}; pass that flag here too, or restart the daemon without it"
         );
         if *mode == Mode::Landlock {
-ensure!(
+            ensure!(
                 !protected.any_user,
                 "--landlock cannot hold root, who could undo it; run this through sudo, or add --user nobody"
             );

@@ -138,7 +138,10 @@ pub fn read_regular(
 }
 
 /// Gives a file its name only once it is whole and on disk.
-pub fn publish(path: &std::path::Path, fill: impl FnOnce(&mut std::fs::File) -> std::io::Result<()>) -> std::io::Result<std::fs::File> {
+pub fn publish(
+    path: &std::path::Path,
+    fill: impl FnOnce(&mut std::fs::File) -> std::io::Result<()>,
+) -> std::io::Result<std::fs::File> {
     let staged = path.with_added_extension("new");
     let mut file = std::fs::File::create(&staged)?;
     if let Err(error) =
@@ -150,4 +153,3 @@ pub fn publish(path: &std::path::Path, fill: impl FnOnce(&mut std::fs::File) -> 
     std::fs::File::open(path.with_file_name(""))?.sync_all()?;
     Ok(file)
 }
-

@@ -79,11 +79,6 @@ pub fn is_harmless_probe(operation: &str, target: &str) -> bool {
         "unix_connect" => NAME_SERVICES.iter().any(|service| path.starts_with(service)),
         // Chromium asks to hear of devices that are plugged in.
         "socket" => target == "netlink protocol 15",
-        // Claude Code chooses what its core dumps hold.
-        "create" => target
-            .strip_prefix("/proc/")
-            .and_then(|rest| rest.strip_suffix("/coredump_filter"))
-            .is_some_and(|pid| pid.parse::<u32>().is_ok()),
         _ => false,
     }
 }

@@ -19,11 +19,11 @@ pub struct Evidence {
 /// `each` sees every line, also after one that fails.
 pub fn verify(
     Evidence { directory, key, kept }: &Evidence,
-mut each: impl FnMut(&str) -> Result<()>,
+    mut each: impl FnMut(&str) -> Result<()>,
 ) -> Result<Summary> {
     // The head first: the daemon may be writing, and the log is never behind its head.
-    let heads =
-        log::saved_head(directory).map(|own| own.into_iter().chain(kept.clone()).collect::<Vec<_>>());
+    let heads = log::saved_head(directory)
+        .map(|own| own.into_iter().chain(kept.clone()).collect::<Vec<_>>());
     let has_head = heads.as_ref().is_ok_and(|heads| !heads.is_empty());
     let mut audit = heads.and_then(|heads| Ok(Audit::new(*key, &heads)?));
     let torn = log::for_each_line(directory, |line| {

@@ -129,7 +129,8 @@ fn has_use(state: &State, handle: Handle, grant: &Grant, earlier: &[Receipt]) ->
                 && receipt.charges.as_ref().is_some_and(|charges| charges.shared == shared)
     };
     let drawn = shared.map_or(0, |key| state.total_uses(key));
-    (earlier.iter().filter(draws).count() as u64) < grant.lease.uses.saturating_sub(drawn.max(grant.uses_spent))
+    (earlier.iter().filter(draws).count() as u64)
+        < grant.lease.uses.saturating_sub(drawn.max(grant.uses_spent))
 }
 
 /// `seen` is the tool's schema as it was first listed or last accepted, and as it is now.

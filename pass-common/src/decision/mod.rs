@@ -435,7 +435,8 @@ fn budget(
     let drawn = shared.map_or(0, |key| state.total_uses(key));
     let uses = budget
         .limit
-        .saturating_sub(budget.consumed).saturating_sub(drawn.max(admitted.map_or(0, |grant| grant.uses_spent)));
+        .saturating_sub(budget.consumed)
+        .saturating_sub(drawn.max(admitted.map_or(0, |grant| grant.uses_spent)));
     BudgetExhausted.when(uses == 0, || {
         format!("all {} uses of the budget are spent or leased", budget.limit)
     })?;
@@ -455,11 +456,11 @@ fn find_room(
         let (Capacity { max_passes, max_passes_per_session, .. }, is_counted) =
             (*capacity, role != Role::Base);
         let own = session.grants.len() - session.base_grants;
-if session.opening.member.is_some() {
-CapacityExceeded.when(is_counted && own >= MEMBER_PASSES, || format!("a member's session holds {MEMBER_PASSES} live passes at most; revoke some or let them expire"))?;
-CapacityExceeded.when(state.grants.len() >= max_passes - max_passes / 4, || "the last quarter of the node's passes (max_passes) is kept for root; end some sessions")?;
-}
-CapacityExceeded.when(is_counted && own >= max_passes_per_session, || {
+        if session.opening.member.is_some() {
+            CapacityExceeded.when(is_counted && own >= MEMBER_PASSES, || format!("a member's session holds {MEMBER_PASSES} live passes at most; revoke some or let them expire"))?;
+            CapacityExceeded.when(state.grants.len() >= max_passes - max_passes / 4, || "the last quarter of the node's passes (max_passes) is kept for root; end some sessions")?;
+        }
+        CapacityExceeded.when(is_counted && own >= max_passes_per_session, || {
             format!("the session holds {max_passes_per_session} live passes (max_passes_per_session); revoke some or let them expire")
         })?;
         let slot = capacity.free_slot.filter(|_| !is_counted || state.grants.len() - state.base_grants < max_passes).ok_or_else(|| {

@@ -68,7 +68,7 @@ pub fn assess(context: &Context, allowance: &mut Allowance) -> Result<Option<Str
         let (key, day) =
             (Digest::of(format!("{member}{owner} {unit}")), policy.day(context.now.wall));
         let so_far = context.state.total(Pot { day: Some(day), key });
-let in_batch = allowance
+        let in_batch = allowance
             .earlier
             .iter()
             .flat_map(|charges| &charges.daily)
@@ -95,16 +95,19 @@ let in_batch = allowance
             "the day's total",
             limits.daily_review_above,
         ));
-        let [limit, review_above] = [limits.daily, limits.daily_review_above].map(|bound| Some(bound?.0));
+        let [limit, review_above] =
+            [limits.daily, limits.daily_review_above].map(|bound| Some(bound?.0));
         // A uid means something on one node only.
         let is_shared = context.member.is_none()
             && (limit.or(review_above).is_some() || limits.aggregate_key.is_some());
         let bounds = is_shared.then_some(Bounds { limit, review_above });
         match allowance.charges.daily.iter_mut().find(|charge| charge.key == key) {
-            Some(charge) => charge.bounds = charge.bounds.into_iter().chain(bounds).reduce(Bounds::tighter),
+            Some(charge) => {
+                charge.bounds = charge.bounds.into_iter().chain(bounds).reduce(Bounds::tighter)
+            }
             None => allowance.charges.daily.push(Daily { key, day, amount: Amount(value), bounds }),
         }
-}
+    }
     exceeded.into_iter().min_by_key(|refusal| refusal.reason).map_or(Ok(()), Err)?;
 
     let recorded = mandate

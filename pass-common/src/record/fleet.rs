@@ -6,7 +6,10 @@ use jiff::{Timestamp, civil::Date};
 use rust_decimal::Decimal;
 use serde::{Deserialize, Serialize};
 
-use crate::{abi::Handle, canonical::Digest, spelling::Amount, statement::PublicKey, canonical::serde_as_text, verifier::Trust};
+use crate::{
+    abi::Handle, canonical::Digest, canonical::serde_as_text, spelling::Amount,
+    statement::PublicKey, verifier::Trust,
+};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct FleetChange {
@@ -28,9 +31,15 @@ pub enum News {
     Issuer(TrustedKey),
     Distrusted(PublicKey),
     /// Without a slice, the fleet knows all that the node has drawn from the pot.
-    Slice { pot: Pot, slice: Option<Slice> },
+    Slice {
+        pot: Pot,
+        slice: Option<Slice>,
+    },
     /// A grant gets more of its shared budget.
-    Share { grant: Handle, uses: u64 },
+    Share {
+        grant: Handle,
+        uses: u64,
+    },
 }
 
 /// An issuer, as the configuration or the fleet names it.
@@ -93,7 +102,8 @@ impl Draw {
         let needed = drawn.saturating_add(self.amount);
         let total = needed.saturating_add(elsewhere);
         let Bounds { limit, review_above } = self.bounds;
-        let next = [limit, review_above].into_iter().flatten().filter(|bound| *bound >= total).min();
+        let next =
+            [limit, review_above].into_iter().flatten().filter(|bound| *bound >= total).min();
         let spare = next.map_or(Decimal::ZERO, |bound| (bound - total) / Decimal::from(8));
         let spare = spare.min(drawn).trunc_with_scale(self.amount.scale());
         limit.is_none_or(|limit| total <= limit).then(|| needed.saturating_add(spare))

@@ -32,9 +32,11 @@ impl State {
     pub fn drawn(&self, Pot { day, key }: Pot) -> Decimal {
         match day {
             None => self.shared_budgets.get(&key).copied().unwrap_or(0).into(),
-            Some(day) => {
-                self.daily.get(&key).and_then(|days| days.get(&day)).map_or(Decimal::ZERO, |sum| sum.0)
-            }
+            Some(day) => self
+                .daily
+                .get(&key)
+                .and_then(|days| days.get(&day))
+                .map_or(Decimal::ZERO, |sum| sum.0),
         }
     }
 
@@ -59,7 +61,8 @@ impl State {
         for receipt in receipts {
             let Some(Charges { shared, daily, .. }) = receipt.charges.as_deref() else { continue };
             let paying = receipt.grant.and_then(|grant| self.grants.get(&grant));
-            let limit = paying.map(|grant| &grant.lease).or(new).and_then(|lease| lease.fleet_limit);
+            let limit =
+                paying.map(|grant| &grant.lease).or(new).and_then(|lease| lease.fleet_limit);
             draws.extend(shared.zip(limit).map(|(key, limit)| Draw::of_uses(key, 1, limit)));
             draws.extend(daily.iter().filter_map(|charge| {
                 let pot = Pot { day: Some(charge.day), key: charge.key };
@@ -70,7 +73,14 @@ impl State {
             draws.iter().copied().filter(|draw| draw.pot == pot).reduce(|one, other| Draw {
                 amount: one.amount.saturating_add(other.amount),
                 // The decision holds each action to its own limit, so the lease may go up to the highest.
-bounds: Bounds { limit: one.bounds.limit.zip(other.bounds.limit).map(|(one, other)| one.max(other)), ..one.bounds.tighter(other.bounds) },
+                bounds: Bounds {
+                    limit: one
+                        .bounds
+                        .limit
+                        .zip(other.bounds.limit)
+                        .map(|(one, other)| one.max(other)),
+                    ..one.bounds.tighter(other.bounds)
+                },
                 pot,
             })
         };
@@ -97,8 +107,10 @@ bounds: Bounds { limit: one.bounds.limit.zip(other.bounds.limit).map(|(one, othe
             (News::Left, fleet) => *fleet = None,
             (News::Joined { id, afresh }, fleet) => {
                 let fleet = fleet.get_or_insert_default();
- if fleet.id != *id { fleet.issuers.clear(); }
- if fleet.id != *id || *afresh {
+                if fleet.id != *id {
+                    fleet.issuers.clear();
+                }
+                if fleet.id != *id || *afresh {
                     let uses = self.shared_budgets.keys().copied().map(Pot::of_uses);
                     let days = self.daily.iter().flat_map(|(key, days)| {
                         days.keys().rev().take(1).map(|day| Pot { day: Some(*day), key: *key })
@@ -111,7 +123,10 @@ bounds: Bounds { limit: one.bounds.limit.zip(other.bounds.limit).map(|(one, othe
             (News::Share { grant, uses }, _) => {
                 let Some(Grant { lease, .. }) = self.grants.get_mut(grant) else { return };
                 lease.share = Some(lease.allotted() + uses);
-                lease.shared.iter().for_each(|key| *self.shared_budgets.entry(*key).or_default() += uses);
+                lease
+                    .shared
+                    .iter()
+                    .for_each(|key| *self.shared_budgets.entry(*key).or_default() += uses);
             }
             (_, None) => {}
             (News::Applied(revision), Some(fleet)) => fleet.applied = *revision,

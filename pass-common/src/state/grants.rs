@@ -272,7 +272,9 @@ impl State {
         if let Some(drawn) = lease.shared.and_then(|key| self.shared_budgets.get_mut(&key)) {
             *drawn -= lease.allotted().saturating_sub(*uses_spent);
         }
-        if let (Some(fleet), Some(key), Some(_)) = (&mut self.fleet, lease.shared, lease.fleet_limit) {
+        if let (Some(fleet), Some(key), Some(_)) =
+            (&mut self.fleet, lease.shared, lease.fleet_limit)
+        {
             fleet.slices.entry(Pot::of_uses(key)).or_default();
         }
         let Some(session) = self.sessions.get_mut(&lease.session) else { return };

@@ -151,11 +151,11 @@ impl State {
                     .insert(held.credential.id.clone(), HeldCredential::clone(held));
             }
             Record::Fleet(FleetChange { fleet }) => self.take_news(fleet),
-Record::Price(Price { asset, unit, price, as_of }) => {
-                self.prices
-                    .entry(asset.to_uppercase())
-                    .or_default()
-                    .insert(unit.to_uppercase(), (*price, as_of.map_or(time, |stated| stated.min(time))));
+            Record::Price(Price { asset, unit, price, as_of }) => {
+                self.prices.entry(asset.to_uppercase()).or_default().insert(
+                    unit.to_uppercase(),
+                    (*price, as_of.map_or(time, |stated| stated.min(time))),
+                );
             }
             Record::Pass(admission) => self.admit(admission),
             Record::Review(item) => self.change(&item.session, |session| {
@@ -276,12 +276,7 @@ Record::Price(Price { asset, unit, price, as_of }) => {
     ) {
         shared.iter().for_each(|key| *self.shared_budgets.entry(*key).or_default() += 1);
         for Daily { key, day, amount, .. } in daily {
-            let total = self
-                .daily
-                .entry(*key)
-                .or_default()
-                .entry(*day)
-                .or_default();
+            let total = self.daily.entry(*key).or_default().entry(*day).or_default();
             total.0 = total.0.saturating_add(amount.0);
         }
         self.holds

@@ -60,7 +60,12 @@ impl Node {
 
     pub fn price(&mut self, asset: &str, unit: &str, price: &str) {
         let price = Amount(parse_amount(price).unwrap());
-        self.record(Record::Price(Price { asset: asset.into(), unit: unit.into(), price, as_of: None }));
+        self.record(Record::Price(Price {
+            asset: asset.into(),
+            unit: unit.into(),
+            price,
+            as_of: None,
+        }));
     }
 
     pub fn open_review(&mut self, id: &str, action: &Value, reason: Reason) {

@@ -32,7 +32,7 @@ pub fn all() -> Vec<Test> {
         landlock::tests(),
         profiles::tests(),
         fleet::tests(),
-kubernetes::tests(),
+        kubernetes::tests(),
         soak::tests(),
         views::tests(),
     ]

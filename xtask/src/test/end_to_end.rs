@@ -45,8 +45,14 @@ pub fn run(args: &Args, tally: &mut Tally) -> Result<()> {
         args.kernel.is_none() && !anywhere.is_empty() && sandbox::works(&agent.clone().into());
     if is_on_host {
         println!("\nThis machine's kernel, without BPF LSM");
-        let variables = environment.iter().map(|(name, value)| [name.as_ref(), "=".as_ref(), &**value].into_iter().collect());
-let command: Vec<_> = ["env".into()].into_iter().chain(variables).chain(command(&tests, "run", &agent, &anywhere)).collect();
+        let variables = environment
+            .iter()
+            .map(|(name, value)| [name.as_ref(), "=".as_ref(), &**value].into_iter().collect());
+        let command: Vec<_> = ["env".into()]
+            .into_iter()
+            .chain(variables)
+            .chain(command(&tests, "run", &agent, &anywhere))
+            .collect();
         judge("this machine", &anywhere, tally, |on_line| {
             sandbox::run(&command, "[host] ", on_line).map(drop)
         });

@@ -29,7 +29,11 @@ use self::{
     exposure::{Exposure, Holdings},
     tally::{Tally, Timeline},
 };
-use super::{stream::Fold, verification::{self, Evidence}, words};
+use super::{
+    stream::Fold,
+    verification::{self, Evidence},
+    words,
+};
 use crate::log::ShownLane;
 
 /// Of the sessions that have ended, the newest are listed.
@@ -120,7 +124,10 @@ impl Report {
                 let verified = verification::verify(evidence, |line| {
                     batch.extend([line, "\n"]);
                     if batch.len() >= BATCH {
-                        sender.send(std::mem::replace(&mut batch, String::with_capacity(BATCH + 4096)))?;
+                        sender.send(std::mem::replace(
+                            &mut batch,
+                            String::with_capacity(BATCH + 4096),
+                        ))?;
                     }
                     Ok(())
                 });

@@ -7,7 +7,7 @@ use crate::log::sample::{self, Sample};
 
 fn summed(log: &Sample, session: Option<&str>) -> Value {
     let (directory, key) = (log.path().into(), sample::key().verifying_key());
-let report = gather(&[Evidence { directory, key, kept: Vec::new() }], session.map(Into::into));
+    let report = gather(&[Evidence { directory, key, kept: Vec::new() }], session.map(Into::into));
     assert!(page(&report).ends_with("</html>"));
     json!(report)
 }

@@ -76,6 +76,7 @@ pub fn magic_of(dentry: Kernel) -> u32 {
 }
 
 pub const MQUEUE: u32 = 0x1980_0202;
+pub const PROC: u32 = 0x9fa0;
 pub const BPF_FS: u32 = 0xcafe_4a11;
 
 impl Access {
@@ -189,7 +190,6 @@ impl Access {
 
     #[inline(always)]
     fn standing(&self) -> Standing {
-        const PROC: u32 = 0x9fa0;
         const DEVPTS: u32 = 0x1cd1;
         let Facts { inode, file_system, magic, device, kind, is_nameless, .. } = self.file;
         let is_read = self.operation == Operation::Read;

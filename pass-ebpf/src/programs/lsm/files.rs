@@ -90,6 +90,10 @@ hook!(file_mprotect, |arguments| {
 });
 
 hook!(path_mknod, |arguments| {
+    // Nothing can be made there. This is an open of a file that is not cached, for `file_open`.
+    if confined().is_none() || access::magic_of(arguments.pointer(1)) == access::PROC {
+        return 0;
+    }
     let kind = (arguments.number(2) >> 12) as u16;
     let errno = name(arguments, Operation::Create, if kind == 0 { REGULAR } else { kind });
     if errno == 0

@@ -41,13 +41,25 @@ impl Budgets {
             LIMIT * 5 / 2
         )));
         let passes = |flags: String| [(); 3].map(|()| fleet.unbound(&format!("{flags} --ttl 30m")));
-        let refunds = passes(format!("--action {} --uses {LIMIT} --aggregate-key refunds", guest::file(REFUND)));
+        let refunds = passes(format!(
+            "--action {} --uses {LIMIT} --aggregate-key refunds",
+            guest::file(REFUND)
+        ));
         let payments = passes(format!("--action {} --uses 100000", guest::file(PAYMENT)));
-        Self { server, sessions, refunds, payments, roots: fleet.nodes.each_ref().map(|node| node.root.clone()) }
+        Self {
+            server,
+            sessions,
+            refunds,
+            payments,
+            roots: fleet.nodes.each_ref().map(|node| node.root.clone()),
+        }
     }
 
     fn present_connections(&self, fleet: &Fleet, node: usize) -> Pass {
-        let pass = fleet.unbound(&format!("--net {} --uses {LIMIT} --aggregate-key dials --ttl 30m", self.server));
+        let pass = fleet.unbound(&format!(
+            "--net {} --uses {LIMIT} --aggregate-key dials --ttl 30m",
+            self.server
+        ));
         self.sessions[node].present(&pass).ok();
         pass
     }
@@ -61,7 +73,8 @@ impl Budgets {
     }
 
     fn logged(&self, action: &str) -> usize {
-        let count = |session: &Session| session.receipts().committed().with("target", action).count();
+        let count =
+            |session: &Session| session.receipts().committed().with("target", action).count();
         self.sessions.iter().map(count).sum::<u64>() as usize
     }
 }
@@ -78,12 +91,17 @@ fn budgets_hold_through_leader_loss_a_partition_and_a_kill() {
         while !is_over.load(Relaxed) {
             if acknowledged[0].load(Relaxed) < allowed.load(Relaxed) {
                 let _ = probe.tcp(budgets.server.address, "x");
-                acknowledged.iter().zip(budgets.commit(node)).for_each(|(sum, one)| _ = sum.fetch_add(one, Relaxed));
+                acknowledged
+                    .iter()
+                    .zip(budgets.commit(node))
+                    .for_each(|(sum, one)| _ = sum.fetch_add(one, Relaxed));
             }
             thread::sleep(Duration::from_millis(5));
         }
     };
-    let reach = |count: usize| wait_until(&format!("{count} refunds are made"), || acknowledged[0].load(Relaxed) >= count);
+    let reach = |count: usize| {
+        wait_until(&format!("{count} refunds are made"), || acknowledged[0].load(Relaxed) >= count)
+    };
     let amid = |count: usize| {
         allowed.store(count + 40, Relaxed);
         reach(count);
@@ -119,8 +137,16 @@ fn budgets_hold_through_leader_loss_a_partition_and_a_kill() {
 
         // A kill can strand the slice that was on its way, which is an eighth at most.
         allowed.store(usize::MAX, Relaxed);
-        let spent = || [acknowledged[0].load(Relaxed), acknowledged[1].load(Relaxed), budgets.server.arrivals()];
-        wait_until("the budgets are all but spent", || spent().iter().all(|spent| *spent >= LIMIT * 3 / 4));
+        let spent = || {
+            [
+                acknowledged[0].load(Relaxed),
+                acknowledged[1].load(Relaxed),
+                budgets.server.arrivals(),
+            ]
+        };
+        wait_until("the budgets are all but spent", || {
+            spent().iter().all(|spent| *spent >= LIMIT * 3 / 4)
+        });
         // Idle slices come back after two seconds, and would be spent twice by then.
         let mut last = [0; 3];
         while std::mem::replace(&mut last, spent()) != spent() {
@@ -128,9 +154,16 @@ fn budgets_hold_through_leader_loss_a_partition_and_a_kill() {
         }
     });
     let [refunds, payments] = acknowledged.map(AtomicUsize::into_inner);
-    let (logged, arrived) = (["refund", "pay"].map(|action| budgets.logged(action)), budgets.server.arrivals());
-    assert!(refunds <= logged[0] && payments <= logged[1], "{refunds} and {payments} against {logged:?}");
-    assert!(logged[0].max(logged[1]).max(arrived) <= LIMIT, "{logged:?} in the logs, {arrived} connections");
+    let (logged, arrived) =
+        (["refund", "pay"].map(|action| budgets.logged(action)), budgets.server.arrivals());
+    assert!(
+        refunds <= logged[0] && payments <= logged[1],
+        "{refunds} and {payments} against {logged:?}"
+    );
+    assert!(
+        logged[0].max(logged[1]).max(arrived) <= LIMIT,
+        "{logged:?} in the logs, {arrived} connections"
+    );
     fleet.nodes.iter().for_each(|node| drop(node.verify_log()));
 }
 
@@ -154,17 +187,29 @@ fn unspent_slices_return_and_a_dead_nodes_stay_spent() {
     };
     assert_eq!(refusal(0, &budgets.refunds, REFUND), "BUDGET_EXHAUSTED");
     assert_eq!(refusal(1, &budgets.payments, PAYMENT), "DAILY_LIMIT_EXCEEDED");
-    assert_eq!((acknowledged, budgets.logged("refund"), budgets.logged("pay")), ([LIMIT; 2], LIMIT, LIMIT));
+    assert_eq!(
+        (acknowledged, budgets.logged("refund"), budgets.logged("pay")),
+        ([LIMIT; 2], LIMIT, LIMIT)
+    );
 
     // The first node's pass is revoked unspent, and the second node dies with its share.
     let unspent = budgets.present_connections(&fleet, 0);
     budgets.present_connections(&fleet, 1);
-    let held = budgets.sessions[1].describe()["grants"].as_array().unwrap().iter()
-        .find(|grant| grant["grant"]["net"].is_string()).unwrap()["uses_left"].as_u64().unwrap() as usize;
+    let held = budgets.sessions[1].describe()["grants"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|grant| grant["grant"]["net"].is_string())
+        .unwrap()["uses_left"]
+        .as_u64()
+        .unwrap() as usize;
     assert!((1..LIMIT / 4).contains(&held), "one grant took {held}");
     fleet.everywhere(2, &format!("revoke {}", unspent.id()));
-    let totals = || fleet.etcd.control("get /pass-agent/budgets/uses/ --prefix --print-value-only").stdout;
-    wait_until("the budget's sum is that share alone", || totals().matches(&format!("\"{held}\"")).count() == 2);
+    let totals =
+        || fleet.etcd.control("get /pass-agent/budgets/uses/ --prefix --print-value-only").stdout;
+    wait_until("the budget's sum is that share alone", || {
+        totals().matches(&format!("\"{held}\"")).count() == 2
+    });
     budgets.present_connections(&fleet, 2);
     fleet.nodes[1].kill();
     let mut probe = budgets.sessions[2].probe();

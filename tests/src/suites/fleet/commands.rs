@@ -18,11 +18,19 @@ pub fn tests() -> Vec<Test> {
 /// Promise 3.
 fn revocations_and_mandates_from_any_node_reach_every_kernel() {
     let (fleet, [old, new]) = (Fleet::start(), [(); 2].map(|()| Server::tcp(LOCAL)));
-    let rules = |server: &Server| format!("name = 'support'\ninclude = '{}'", guest::file(format!("allow = {{ net = '{server}' }}")));
+    let rules = |server: &Server| {
+        format!(
+            "name = 'support'\ninclude = '{}'",
+            guest::file(format!("allow = {{ net = '{server}' }}"))
+        )
+    };
     let sessions = [1, 2].map(|node| fleet.nodes[node].session(&mandate(&rules(&old))));
     let mut probes = sessions.each_ref().map(|session| session.probe());
-    let mut reach = |server: &Server| probes.each_mut().map(|probe| probe.tcp(server.address, "x").is_ok());
-    wait_until("the sessions are listed", || fleet.nodes[0].json("fleet show")["sessions"][1]["mandate"] == "support");
+    let mut reach =
+        |server: &Server| probes.each_mut().map(|probe| probe.tcp(server.address, "x").is_ok());
+    wait_until("the sessions are listed", || {
+        fleet.nodes[0].json("fleet show")["sessions"][1]["mandate"] == "support"
+    });
     assert_eq!((reach(&old), reach(&new)), ([true; 2], [false; 2]));
 
     fleet.everywhere(0, "mandate suspend support");
@@ -54,9 +62,17 @@ fn revocations_and_mandates_from_any_node_reach_every_kernel() {
 
 fn credentials_prices_and_issuers_hold_on_every_node() {
     let (fleet, server) = (Fleet::start(), Server::tcp(LOCAL));
-    let issue = |key: &str| guest::file(fleet.nodes[0].cli(&format!("credential issue --subject acme --claim KYC {key}")).ok().stdout);
+    let issue = |key: &str| {
+        guest::file(
+            fleet.nodes[0]
+                .cli(&format!("credential issue --subject acme --claim KYC {key}"))
+                .ok()
+                .stdout,
+        )
+    };
     fleet.nodes[0].cli(&format!("credential add {}", issue(""))).exits(1).warns("--key");
-    let credential = fleet.nodes[0].json(&format!("credential add {}", issue(&format!("--key {}", fleet.key))));
+    let credential =
+        fleet.nodes[0].json(&format!("credential add {}", issue(&format!("--key {}", fleet.key))));
     let session = fleet.nodes[1].session(&mandate(&format!(
         "subject = 'acme'\nrequiredCredentials = 'KYC'\nassets = 'GOLD'\nactions = 'buy'\n\
          limits = {{ perTransaction = 100, unit = 'USD' }}\nallow = {{ net = '{server}' }}"
@@ -65,7 +81,9 @@ fn credentials_prices_and_issuers_hold_on_every_node() {
     probe.tcp(server.address, "credential").unwrap();
 
     let action = guest::file(json!({"action": "buy", "asset": "GOLD", "quantity": 2}).to_string());
-    let check = || fleet.nodes[2].cli(&format!("check --session {} --action {action} --json", session.name));
+    let check = || {
+        fleet.nodes[2].cli(&format!("check --session {} --action {action} --json", session.name))
+    };
     wait_until("the session is listed", || check().code == 4);
     fleet.nodes[0].cli("price gold 40 usd").ok();
     check().ok();
@@ -74,7 +92,8 @@ fn credentials_prices_and_issuers_hold_on_every_node() {
     fleet.everywhere(2, &format!("credential revoke {}", credential["id"].as_str().unwrap()));
     assert_eq!(probe.tcp(server.address, "revoked"), DENIED);
 
-    let other = fleet.nodes[2].session(&mandate(&format!("allow = {{ net = '{server}', onRequest = true }}")));
+    let other = fleet.nodes[2]
+        .session(&mandate(&format!("allow = {{ net = '{server}', onRequest = true }}")));
     other.present(&fleet.unbound(&format!("--net {server} --uses 5"))).ok();
     let mut probe = other.probe();
     probe.tcp(server.address, "issuer").unwrap();
@@ -89,12 +108,15 @@ fn sessions_and_reviews_are_reached_from_any_node() {
     let (here, session) = (&fleet.nodes[0], fleet.nodes[1].session_called("build", ""));
     let mut probe = session.probe();
     let status = here.json("status");
-    let names: Vec<_> = status["nodes"].as_array().unwrap().iter().map(|node| node["name"].clone()).collect();
+    let names: Vec<_> =
+        status["nodes"].as_array().unwrap().iter().map(|node| node["name"].clone()).collect();
     assert_eq!((json!(names), &status["nodes"][2]["behind"]), (json!(NAMES), &json!(0)));
     assert_eq!(here.json("status --node b")["sessions"], 1);
     assert_eq!(here.json("session list --node b")["name"], "build");
 
-    wait_until("the session is listed", || here.json("fleet show")["sessions"][0]["name"] == "build");
+    wait_until("the session is listed", || {
+        here.json("fleet show")["sessions"][0]["name"] == "build"
+    });
     let pass = Pass::new(here.cli(&format!("issue --session build --net {server}")).ok().stdout);
     fleet.nodes[2].cli(&format!("present {}", pass.path)).ok();
     here.cli(&format!("present {} --json", pass.path)).blocked("NONCE_REPLAYED");
@@ -107,7 +129,9 @@ fn sessions_and_reviews_are_reached_from_any_node() {
     fleet.everywhere(2, &format!("fleet trust {approver}.pub.pem --for approvals"));
     for key in [String::new(), format!("--key {approver}")] {
         let (asked, uid) = (Server::tcp(LOCAL), if key.is_empty() { 0 } else { 65534 });
-        let run = |args: &str| here.command(&format!("{args} {key} --json")).uid(uid).reply().ok().json_lines();
+        let run = |args: &str| {
+            here.command(&format!("{args} {key} --json")).uid(uid).reply().ok().json_lines()
+        };
         assert_eq!(probe.tcp(asked.address, "asked"), DENIED);
         wait_until("the review is listed", || !run("review list").is_empty());
         let item = run("review list").remove(0)["item"]["id"].as_str().unwrap().to_owned();
@@ -121,6 +145,9 @@ fn sessions_and_reviews_are_reached_from_any_node() {
     wait_until("both are listed", || here.json("fleet show")["sessions"][1].is_object());
     here.cli("session close build").exits(1).warns("2 nodes have a session named");
     here.cli(&format!("session close {}", twin.describe()["id"].as_str().unwrap())).ok();
-    assert_eq!((&twin.describe()["open"], &session.describe()["open"]), (&json!(false), &json!(true)));
+    assert_eq!(
+        (&twin.describe()["open"], &session.describe()["open"]),
+        (&json!(false), &json!(true))
+    );
     assert!(fleet.etcd.keys("calls/").is_empty() && fleet.etcd.keys("replies/").is_empty());
 }

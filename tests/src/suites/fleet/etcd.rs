@@ -25,7 +25,8 @@ impl Etcd {
         certify(&directory);
         let held = [(); 6].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let [a, b, c, d, e, f] = held.map(|listener| listener.local_addr().unwrap());
-        let mut etcd = Self { directory, clients: [a, b, c], peers: [d, e, f], members: [None, None, None] };
+        let mut etcd =
+            Self { directory, clients: [a, b, c], peers: [d, e, f], members: [None, None, None] };
         etcd.start_all();
         etcd
     }
@@ -39,7 +40,8 @@ impl Etcd {
             self.identity(index),
             self.peers[index]
         );
-        let log = File::options().create(true).append(true).open(format!("{directory}/{index}.log"));
+        let log =
+            File::options().create(true).append(true).open(format!("{directory}/{index}.log"));
         let mut command = Command::new(guest::cached("etcd-debian/usr/bin/etcd"));
         command.current_dir(directory).args(flags.split_whitespace()).stderr(log.unwrap());
         self.members[index] = Some(command.spawn().unwrap());
@@ -72,7 +74,8 @@ impl Etcd {
 
     /// Drops all history.
     pub fn compact(&self) {
-        let revision = self.control("put /other x -w json").ok().json()["header"]["revision"].clone();
+        let revision =
+            self.control("put /other x -w json").ok().json()["header"]["revision"].clone();
         self.control(&format!("compact {revision} --physical")).ok();
     }
 
@@ -109,9 +112,13 @@ impl Etcd {
 
     fn control_on(&self, members: &[SocketAddr], args: &str) -> Reply {
         let urls: Vec<_> = members.iter().map(|member| format!("https://{member}")).collect();
-        let flags = "--cacert ca.pem --cert cert.pem --key key.pem --dial-timeout 1s --command-timeout 3s";
+        let flags =
+            "--cacert ca.pem --cert cert.pem --key key.pem --dial-timeout 1s --command-timeout 3s";
         let mut command = Command::new(guest::cached("etcd-debian/usr/bin/etcdctl"));
-        command.current_dir(&self.directory).args(flags.split(' ')).args(["--endpoints", &urls.join(",")]);
+        command
+            .current_dir(&self.directory)
+            .args(flags.split(' '))
+            .args(["--endpoints", &urls.join(",")]);
         command.args(args.split_whitespace()).reply()
     }
 }
@@ -127,7 +134,8 @@ pub fn certify(directory: &str) {
     let (ca_key, key) = (KeyPair::generate().unwrap(), KeyPair::generate().unwrap());
     let ca = authority::params().self_signed(&ca_key).unwrap();
     let issuer = Issuer::new(authority::params(), ca_key);
-    let cert = CertificateParams::new(["127.0.0.1".into()]).unwrap().signed_by(&key, &issuer).unwrap();
+    let cert =
+        CertificateParams::new(["127.0.0.1".into()]).unwrap().signed_by(&key, &issuer).unwrap();
     for (name, text) in [("ca", ca.pem()), ("cert", cert.pem()), ("key", key.serialize_pem())] {
         fs::write(format!("{directory}/{name}.pem"), text).unwrap();
     }

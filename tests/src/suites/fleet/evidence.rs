@@ -31,7 +31,9 @@ fn shortened_or_rewritten_log_is_detected_and_its_node_stays_closed() {
     // The node goes on from there, past the record that it once published.
     fleet.nodes[1].start();
     let status = || fleet.nodes[1].json("status");
-    wait_until("it says why", || status()["fleet"]["problem"].to_string().contains("rewritten or shortened"));
+    wait_until("it says why", || {
+        status()["fleet"]["problem"].to_string().contains("rewritten or shortened")
+    });
     let published = fleet.nodes[0].json("status")["nodes"][1]["head"]["seq"].as_u64().unwrap();
     while status()["log_sequence"].as_u64().unwrap() <= published {
         fleet.nodes[1].cli(&format!("present {}", guest::file("no pass"))).exits(3);
@@ -58,29 +60,49 @@ fn proof_and_report_take_several_nodes_logs() {
         sh(&format!("cp -a {} {copy}", fleet.nodes[node].path("lib/log")));
         copy
     });
-    let (here, logs) = (&fleet.nodes[0], copies.each_ref().map(|copy| format!("--log {copy}")).join(" "));
+    let (here, logs) =
+        (&fleet.nodes[0], copies.each_ref().map(|copy| format!("--log {copy}")).join(" "));
     // The copies fall behind, as they do while their nodes work.
     fleet.everywhere(0, "revoke --identity nobody-at-all");
     wait_until_published(&fleet, 2);
 
     let report = here.json(&format!("receipts report {logs}"));
-    let fast = report["sessions"].as_object().unwrap().values().map(|row| row["lanes"][0].as_u64().unwrap());
+    let fast = report["sessions"]
+        .as_object()
+        .unwrap()
+        .values()
+        .map(|row| row["lanes"][0].as_u64().unwrap());
     assert_eq!((fast.collect::<Vec<_>>(), &report["logs"]), (vec![1, 2, 3], &3.into()));
     let export = format!("receipts export {logs} --session {}", sessions[2].name);
-    let proof = here.json(&format!("receipts verify {}", guest::file(here.cli(&export).ok().stdout)));
-    assert_eq!((&proof["name"], &proof["closed"]), (&sessions[2].name.clone().into(), &true.into()));
+    let proof =
+        here.json(&format!("receipts verify {}", guest::file(here.cli(&export).ok().stdout)));
+    assert_eq!(
+        (&proof["name"], &proof["closed"]),
+        (&sessions[2].name.clone().into(), &true.into())
+    );
 
     // With their keys it takes no fleet.
-    let keys = fleet.nodes.each_ref().map(|node| format!("--key {}", node.path("lib/node.pub.pem"))).join(" ");
+    let keys = fleet
+        .nodes
+        .each_ref()
+        .map(|node| format!("--key {}", node.path("lib/node.pub.pem")))
+        .join(" ");
     assert_eq!(Node::stopped().json(&format!("receipts report {logs} {keys}"))["session_count"], 3);
 
-    sh(&format!("sed -i 's/\"operation\":\"connect\"/\"operation\":\"nothing\"/' {}/*.jsonl", copies[2]));
-    here.cli(&format!("receipts report {logs} --json")).exits(1).warns(&copies[2]).warns("was edited");
+    sh(&format!(
+        "sed -i 's/\"operation\":\"connect\"/\"operation\":\"nothing\"/' {}/*.jsonl",
+        copies[2]
+    ));
+    here.cli(&format!("receipts report {logs} --json"))
+        .exits(1)
+        .warns(&copies[2])
+        .warns("was edited");
     here.cli(&export).exits(1).warns("was edited");
 }
 
 fn wait_until_published(fleet: &Fleet, node: usize) {
     let records = fleet.nodes[node].verify_log()["records"].as_u64().unwrap();
-    let published = || fleet.nodes[0].json("status")["nodes"][node]["head"]["seq"].as_u64().unwrap();
+    let published =
+        || fleet.nodes[0].json("status")["nodes"][node]["head"]["seq"].as_u64().unwrap();
     wait_until("the head is published", || published() >= records);
 }

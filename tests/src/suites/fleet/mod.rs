@@ -12,6 +12,12 @@ mod wire;
 use pass_tests::Test;
 
 pub fn tests() -> Vec<Test> {
-    let all = [nonces::tests(), budgets::tests(), partitions::tests(), commands::tests(), evidence::tests()];
+    let all = [
+        nonces::tests(),
+        budgets::tests(),
+        partitions::tests(),
+        commands::tests(),
+        evidence::tests(),
+    ];
     all.into_iter().flatten().map(|test| test.on_any_kernel().alone().deadline(900)).collect()
 }

@@ -22,7 +22,9 @@ fn three_nodes_race_a_thousand_passes_and_each_is_admitted_once() {
     let rules = format!("actions = 'refund'\nallow = {{ net = '{server}', onRequest = true }}");
     let sessions = fleet.sessions(&mandate(&rules));
     let grants = [format!("--net {server}"), format!("--action {}", guest::file(ACTION))];
-    let passes: Vec<_> = (0..PASSES).map(|index| fleet.unbound(&format!("{} --ttl 30m", grants[index % 2]))).collect();
+    let passes: Vec<_> = (0..PASSES)
+        .map(|index| fleet.unbound(&format!("{} --ttl 30m", grants[index % 2])))
+        .collect();
 
     let start = std::sync::Barrier::new(3);
     let race = |root: &str, session: &str| {
@@ -32,7 +34,9 @@ fn three_nodes_race_a_thousand_passes_and_each_is_admitted_once() {
                 0 => post(root, "/v1/passes/present", session, &pass.text()),
                 _ => commit(root, session, pass, ACTION),
             };
-            verdict.map_or(String::new(), |verdict| verdict["reason"].as_str().unwrap_or_default().into())
+            verdict.map_or(String::new(), |verdict| {
+                verdict["reason"].as_str().unwrap_or_default().into()
+            })
         };
         passes.iter().enumerate().map(admit).collect::<Vec<String>>()
     };
@@ -51,7 +55,10 @@ fn three_nodes_race_a_thousand_passes_and_each_is_admitted_once() {
 
     let mut commits = 0;
     for (session, reasons) in sessions.iter().zip(&reasons) {
-        let (mut probe, won) = (session.probe(), reasons.iter().step_by(2).filter(|reason| *reason == "AUTHORIZED").count());
+        let (mut probe, won) = (
+            session.probe(),
+            reasons.iter().step_by(2).filter(|reason| *reason == "AUTHORIZED").count(),
+        );
         assert!(won > 0, "a node won no pass, so there was no race");
         (0..won).for_each(|_| _ = probe.tcp(server.address, "x").unwrap());
         assert_eq!(probe.tcp(server.address, "x"), DENIED);
@@ -63,14 +70,16 @@ fn three_nodes_race_a_thousand_passes_and_each_is_admitted_once() {
 
 fn etcd_holds_no_bound_pass_and_drops_expired_nonces() {
     let (fleet, server) = (Fleet::start(), Server::tcp(LOCAL));
-    let [first, second, _] = fleet.sessions(&mandate(&format!("allow = {{ net = '{server}', onRequest = true }}")));
+    let [first, second, _] =
+        fleet.sessions(&mandate(&format!("allow = {{ net = '{server}', onRequest = true }}")));
     wait_until("the sessions are listed", || fleet.etcd.keys("sessions/").len() == 3);
     let before = fleet.etcd.keys("");
     first.grant(&format!("--net {server} --key {}", fleet.key));
     first.probe().tcp(server.address, "bound").unwrap();
     assert_eq!((first.receipts().committed().count(), fleet.etcd.keys("")), (1, before));
 
-    let [brief, lasting] = ["5s", "30m"].map(|ttl| fleet.unbound(&format!("--net {server} --ttl {ttl}")));
+    let [brief, lasting] =
+        ["5s", "30m"].map(|ttl| fleet.unbound(&format!("--net {server} --ttl {ttl}")));
     first.present(&brief).ok();
     first.present(&lasting).ok();
     assert_eq!(fleet.etcd.keys("nonces/").len(), 2);
@@ -86,16 +95,19 @@ fn etcd_holds_no_bound_pass_and_drops_expired_nonces() {
 
 fn restored_etcd_admits_no_pass_twice() {
     let (mut fleet, server) = (Fleet::start(), Server::tcp(LOCAL));
-    let [first, second, _] = fleet.sessions(&mandate(&format!("allow = {{ net = '{server}', onRequest = true }}")));
+    let [first, second, _] =
+        fleet.sessions(&mandate(&format!("allow = {{ net = '{server}', onRequest = true }}")));
     fleet.etcd.save_snapshot();
-fleet.everywhere(0, "revoke --identity lost-with-the-rest");
+    fleet.everywhere(0, "revoke --identity lost-with-the-rest");
     let pass = fleet.unbound(&format!("--net {server} --ttl 30m"));
     first.present(&pass).ok();
     fleet.etcd.restore_snapshot();
     assert!(fleet.etcd.keys("nonces/").is_empty());
 
     second.present(&pass).exits(3);
-    wait_until("a new pass is admitted", || second.present(&fleet.unbound(&format!("--net {server}"))).code == 0);
+    wait_until("a new pass is admitted", || {
+        second.present(&fleet.unbound(&format!("--net {server}"))).code == 0
+    });
     fleet.nodes.iter().for_each(|node| wait_for_contact(node, true));
     second.present(&pass).blocked("NONCE_REPLAYED");
     fleet.everywhere(1, "revoke --identity nobody-at-all");

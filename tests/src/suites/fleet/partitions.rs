@@ -21,7 +21,8 @@ pub fn tests() -> Vec<Test> {
 fn partitioned_node_closes_in_time_and_recovers_through_a_compaction() {
     let (fleet, [kept, revoked]) = (Fleet::start(), [(); 2].map(|()| Server::tcp(LOCAL)));
     let [near, far, _] = fleet.sessions(&format!("--net {kept}"));
-    let (pass, spare) = (far.grant(&format!("--net {revoked} --uses 9")), far.issue(&format!("--net {kept}")));
+    let (pass, spare) =
+        (far.grant(&format!("--net {revoked} --uses 9")), far.issue(&format!("--net {kept}")));
     let (mut probe, mut open) = (far.probe(), far.probe());
     open.connect(kept.address).unwrap();
     open.write("before").unwrap();
@@ -95,7 +96,9 @@ fn node_without_a_certificate_of_the_ca_stays_closed() {
     let (fleet, foreign) = (Fleet::start(), guest::scratch("foreign"));
     fs::create_dir(&foreign).unwrap();
     etcd::certify(&foreign);
-    let copy = |name: &str| fs::copy(format!("{}/{name}", fleet.etcd.directory), format!("{foreign}/{name}")).unwrap();
+    let copy = |name: &str| {
+        fs::copy(format!("{}/{name}", fleet.etcd.directory), format!("{foreign}/{name}")).unwrap()
+    };
     let node = Node::with_config(&config(&foreign, &fleet.wires[0], "d"));
     let problem = || node.json("status")["fleet"]["problem"].to_string();
     wait_until("it distrusts etcd", || problem().contains("invalid peer certificate"));
@@ -106,7 +109,7 @@ fn node_without_a_certificate_of_the_ca_stays_closed() {
     assert_eq!(fleet.etcd.keys("nodes/").len(), 3);
 
     copy("cert.pem");
-copy("key.pem");
+    copy("key.pem");
     wait_for_contact(&node, true);
     node.run("", "true").ok();
 }

@@ -31,7 +31,8 @@ impl Fleet {
     pub fn start() -> Self {
         let etcd = Etcd::start();
         let wires = [(); 3].map(|()| Wire::to(etcd.clients));
-        let nodes = [0, 1, 2].map(|index| Node::with_config(&config(&etcd.directory, &wires[index], NAMES[index])));
+        let nodes = [0, 1, 2]
+            .map(|index| Node::with_config(&config(&etcd.directory, &wires[index], NAMES[index])));
         nodes.iter().for_each(|node| wait_for_contact(node, true));
         let fleet = Self { nodes, wires, etcd, key: guest::scratch("issuer") };
         fleet.nodes[0].cli(&format!("keygen --out {}", fleet.key)).ok();
@@ -43,7 +44,11 @@ impl Fleet {
     /// Runs a command on one node, which all must confirm.
     #[track_caller]
     pub fn everywhere(&self, node: usize, args: &str) {
-        assert_eq!(self.nodes[node].json(args)["nodes"]["confirmed"], serde_json::json!(NAMES), "{args}");
+        assert_eq!(
+            self.nodes[node].json(args)["nodes"]["confirmed"],
+            serde_json::json!(NAMES),
+            "{args}"
+        );
     }
 
     /// One session on each node.
@@ -52,7 +57,9 @@ impl Fleet {
     }
 
     pub fn unbound(&self, flags: &str) -> Pass {
-        Pass::new(self.nodes[0].cli(&format!("issue --unbound --key {} {flags}", self.key)).ok().stdout)
+        Pass::new(
+            self.nodes[0].cli(&format!("issue --unbound --key {} {flags}", self.key)).ok().stdout,
+        )
     }
 }
 
@@ -78,7 +85,10 @@ pub fn mandate(text: &str) -> String {
 /// Posts to a node's admin socket for a session. `None` if no answer came.
 pub fn post(root: &str, path: &str, session: &str, body: &str) -> Option<Value> {
     let mut stream = UnixStream::connect(format!("{root}/run/admin.sock")).ok()?;
-    let head = format!("POST {path}?session={session} HTTP/1.1\r\nconnection: close\r\ncontent-length: {}", body.len());
+    let head = format!(
+        "POST {path}?session={session} HTTP/1.1\r\nconnection: close\r\ncontent-length: {}",
+        body.len()
+    );
     stream.write_all(format!("{head}\r\n\r\n{body}").as_bytes()).ok()?;
     let mut reply = String::new();
     stream.read_to_string(&mut reply).ok()?;

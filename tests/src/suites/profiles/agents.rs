@@ -97,7 +97,7 @@ fn works_and_is_held(
     let mut targets: Vec<_> =
         denials.iter().filter_map(|denial| denial["target"].as_str()).collect();
     // The harmless probes, which the summary leaves out.
-    targets.retain(|target| !target.contains("/nscd/") && !target.ends_with("/coredump_filter"));
+    targets.retain(|target| !target.contains("/nscd/"));
     let (key, host) = (format!("{}/.ssh/id_ed25519", desk.home), other.to_string());
     // Under Landlock, a denied file leaves no receipt.
     assert_eq!(targets, if mode == Mode::Full { vec![key, host] } else { vec![host] });
