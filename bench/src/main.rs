@@ -1,5 +1,6 @@
 //! Benchmarks of pass-agent. `cargo xtask bench` builds and starts them.
 
+mod chart;
 mod files;
 mod host;
 mod native;

@@ -1,8 +1,12 @@
 //! The report: for each measure a row per contender, then the targets. A miss is not an error.
 
+use crate::chart::{PANELS, Panel};
+
 /// The contenders of one measure. The first is the baseline of the ratios.
 pub struct Table {
     medians: Vec<(String, f64)>,
+    /// The 99th percentiles, in the same order.
+    tails: Vec<f64>,
     /// For a measure of throughput: how much each sample does, and the unit of the rate.
     rate: Option<(f64, &'static str)>,
 }
@@ -42,11 +46,12 @@ impl Table {
             "\n{title}\n  {:<26}{:>12}{:>12}{:>9}{:>9}",
             "", "median", "p99", "ratio", "samples"
         );
-        let mut table = Self { medians: Vec::new(), rate };
+        let mut table = Self { medians: Vec::new(), tails: Vec::new(), rate };
         for (name, mut samples) in rows {
             samples.sort_by(f64::total_cmp);
             let [median, p99] = [50, 99].map(|percent| percentile(&samples, percent));
             table.medians.push((name.into(), median));
+            table.tails.push(p99);
             let ratio = table.ratio(name, &table.medians[0].0).expect("both rows are there");
             let [median, p99] = [median, p99].map(|seconds| table.figure(seconds));
             println!("  {name:<26}{median:>12}{p99:>12}{ratio:>8.2}x{:>9}", samples.len());
@@ -64,6 +69,30 @@ impl Table {
     pub fn median_target(&self, name: &str, seconds: f64) {
         let target = format!("{name} median at most {}", duration(seconds));
         judge(&target, Bound::AtMost(seconds), self.median(name), duration);
+    }
+
+    pub fn tail_target(&self, name: &str, seconds: f64) {
+        let tail = self.medians.iter().position(|(row, _)| row == name).map(|row| self.tails[row]);
+        judge(
+            &format!("{name} p99 at most {}", duration(seconds)),
+            Bound::AtMost(seconds),
+            tail,
+            duration,
+        );
+    }
+
+    pub fn chart(&self, title: &str) {
+        let length = |seconds: f64| if self.rate.is_some() { seconds.recip() } else { seconds };
+        let bars = self
+            .medians
+            .iter()
+            .map(|(name, median)| (name.clone(), length(*median), self.figure(*median)));
+        let panel = Panel {
+            title: title.into(),
+            more_is_better: self.rate.is_some(),
+            bars: bars.collect(),
+        };
+        PANELS.lock().expect("no measure has panicked").push(panel);
     }
 
     /// Holds the time that we add to the baseline to a share of what `peer` adds.

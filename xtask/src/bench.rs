@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 
 use crate::host::{self, Run};
 use crate::setup::{self, Kernel};
@@ -26,7 +26,8 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     setup::run()?;
-    let (agent, bench) = (args.agent.binary()?, args.agent.companion("pass-bench")?);
+    let agent = args.agent.binary()?;
+    let bench = args.agent.companion_with("pass-bench", "--features pass-bench/biscuit")?;
     match args.filter.as_deref().unwrap_or_default() {
         "files" => in_guest(args.kernel, bench, agent),
         filter => natively(&bench, &agent, filter),
@@ -36,6 +37,10 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 fn natively(bench: &Path, agent: &Path, filter: &str) -> Result<ExitCode> {
     let mut command = host::as_root(bench);
     command.env("PATH", host::search_path()).arg("native").arg(agent).arg(filter);
+    command.arg("--etcd").arg(setup::etcd()?.join("usr/bin/etcd")).arg("--sources").arg(ring()?);
+    if filter.is_empty() {
+        command.arg("--chart").arg(host::workspace().join("docs/images/benchmarks.svg"));
+    }
     for (name, version) in PYTHON_PEERS {
         match install(name, version) {
             Ok(package) => _ = command.arg(format!("--{name}")).arg(package),
@@ -43,6 +48,21 @@ fn natively(bench: &Path, agent: &Path, filter: &str) -> Result<ExitCode> {
         }
     }
     Ok(if command.status()?.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// The sources of a dependency that is partly in C.
+fn ring() -> Result<PathBuf> {
+    let metadata =
+        host::cargo("metadata --format-version 1 --filter-platform host-tuple").read()?;
+    let metadata: serde_json::Value = serde_json::from_str(&metadata)?;
+    let ring = metadata["packages"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .find(|package| package["name"] == "ring");
+    let manifest =
+        ring.and_then(|ring| ring["manifest_path"].as_str()).context("ring is no dependency")?;
+    Ok(Path::new(manifest).with_file_name(""))
 }
 
 fn in_guest(kernel: Kernel, bench: PathBuf, agent: PathBuf) -> Result<ExitCode> {

@@ -30,9 +30,13 @@ impl Agent {
 
     /// Builds one of the workspace's binaries and returns its path.
     pub fn companion(&self, name: &str) -> Result<PathBuf> {
+        self.companion_with(name, "")
+    }
+
+    pub fn companion_with(&self, name: &str, flags: &str) -> Result<PathBuf> {
         // With the whole workspace selected, all binaries share one build of their dependencies.
         let quick = if self.quick { QUICK } else { "" };
-        host::cargo(&format!("build --workspace --release --bin {name} {quick}")).run()?;
+        host::cargo(&format!("build --workspace --release --bin {name} {quick} {flags}")).run()?;
         Ok(host::target_dir().join("release").join(name))
     }
 }

@@ -11,7 +11,7 @@ use crate::setup::python;
 pub fn run() -> Result<()> {
     cargo("fmt --all --check").run()?;
     cargo("check --workspace --all-targets --locked").run()?;
-    cargo("clippy --workspace --all-targets -- -D warnings").run()?;
+    cargo("clippy --workspace --all-targets --features pass-bench/biscuit -- -D warnings").run()?;
     cargo("clippy -p pass-ebpf --target bpfel-unknown-none -Zbuild-std=core --profile bpf")
         .env("RUSTC_BOOTSTRAP", "1")
         .arg("--target-dir")

@@ -30,6 +30,10 @@ pub enum Work {
     Open,
     /// From the order to the server's last byte, on an open connection.
     Transfer(Order),
+    /// Gives one datagram socket `count` new destinations, each a commit. The one sample is all of it.
+    Redirect,
+    /// Sends until that fails.
+    Flood,
     /// `getaddrinfo`.
     Lookup,
     /// One A query on a new socket.
@@ -50,6 +54,13 @@ impl Job {
         let order = match self.work {
             Work::Lookup => return repeat(self.count, || self.look_up()),
             Work::Query => return repeat(self.count, || self.query()),
+            Work::Redirect => return repeat(1, || self.redirect()),
+            Work::Flood => {
+                let mut stream = self.open(self.look_up()?, None)?;
+                loop {
+                    server::send_chunks(stream.get_mut(), 1)?;
+                }
+            }
             Work::Open => Order::default(),
             Work::Transfer(order) => order,
         };
@@ -68,6 +79,14 @@ impl Job {
 
     fn look_up(&self) -> Result<SocketAddr> {
         (&*self.host, self.port).to_socket_addrs()?.next().context("the name has no address")
+    }
+
+    fn redirect(&self) -> Result<()> {
+        let (socket, first) = (UdpSocket::bind("0.0.0.0:0")?, self.look_up()?);
+        let ports = [first.port(), first.port() + 1].into_iter().cycle().take(self.count);
+        Ok(ports
+            .map(|port| SocketAddr::new(first.ip(), port))
+            .try_for_each(|to| socket.connect(to))?)
     }
 
     fn query(&self) -> Result<()> {

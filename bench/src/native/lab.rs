@@ -23,6 +23,9 @@ use super::{
 };
 use crate::host;
 
+/// Our own address.
+pub const NEAR: &str = "10.77.0.1";
+
 pub struct Lab {
     dir: TempDir,
 }
@@ -55,7 +58,7 @@ impl Lab {
             server::start()
         });
         far.join().expect("it does not panic")?;
-        ["address add 10.77.0.1/24 dev near", "link set near up", "link set lo up"]
+        [&format!("address add {NEAR}/24 dev near"), "link set near up", "link set lo up"]
             .into_iter()
             .try_for_each(ip)?;
         Ok(lab)

@@ -1,11 +1,19 @@
 //! The measures that run on this machine, with a `--network-only` daemon in private namespaces.
 
+mod api;
 pub mod client;
+#[cfg(feature = "biscuit")]
+mod decide;
+mod fleet;
 pub mod gateway;
 mod lab;
+mod log;
 mod network;
 mod passes;
 mod peers;
+mod revoke;
+mod sandboxes;
+mod scale;
 mod server;
 mod service;
 
@@ -21,7 +29,7 @@ use crate::{
 };
 use lab::Lab;
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct Args {
     agent: PathBuf,
     /// Only the measures whose name holds this
@@ -33,11 +41,20 @@ pub struct Args {
     /// The directory that holds mitmproxy's Python package
     #[arg(long)]
     mitmproxy: Option<PathBuf>,
+    /// etcd's program
+    #[arg(long)]
+    etcd: Option<PathBuf>,
+    /// The directory of the crate `ring`, whose C files are the build
+    #[arg(long)]
+    sources: Option<PathBuf>,
+    /// Draw the README's chart in this file
+    #[arg(long)]
+    chart: Option<PathBuf>,
 }
 
 type Measure = fn(&Bench) -> Result<()>;
 
-const MEASURES: [(&str, Measure); 14] = [
+const MEASURES: &[(&str, Measure)] = &[
     ("idle", service::idle),
     ("connect", network::connect),
     ("upload", network::upload),
@@ -45,38 +62,52 @@ const MEASURES: [(&str, Measure); 14] = [
     ("present", passes::present),
     ("verify", passes::verify),
     ("commit", passes::commit),
-    ("run", passes::run_true),
+    #[cfg(feature = "biscuit")]
+    ("decide", decide::decide),
+    ("revoke", revoke::revoke),
+    ("run", sandboxes::run_true),
+    ("build", sandboxes::build),
     ("container", service::container),
+    ("name-connect", network::connect_by_name),
     ("name-hello", network::hello_by_name),
     ("name-upload", network::upload_by_name),
+    ("name-download", network::download_by_name),
     ("name-lookup", network::lookup),
     ("gateway-upload", gateway::upload),
     ("gateway-requests", gateway::requests),
+    ("log", log::receipts),
+    ("scale", scale::scale),
+    ("fleet-admission", fleet::admission),
+    ("fleet-revocation", fleet::revocation),
+    ("fleet-crowd", fleet::crowd),
 ];
 
 /// What every measure works with. The node goes before the directory that it lives in.
 struct Bench {
     node: Node,
     lab: Lab,
-    sandlock: Option<PathBuf>,
-    mitmproxy: Option<PathBuf>,
+    args: Args,
 }
 
 pub fn run(args: &Args) -> Result<()> {
     let chosen: Vec<_> = MEASURES.iter().filter(|(name, _)| name.contains(&args.filter)).collect();
-    let names = MEASURES.map(|(name, _)| name).join(", ");
+    let names = MEASURES.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
     ensure!(!chosen.is_empty(), "no measure is named like {:?}; try {names} or files", args.filter);
 
     host::catch_interrupts()?;
     let lab = Lab::enter()?;
     host::describe(lab.dir())?;
-    let (root, ca) = (lab.dir().join("root"), lab.dir().join(gateway::origin::CA));
+    let config = format!("upstream_ca = '{}'", lab.dir().join(gateway::origin::CA).display());
+    let bench = Bench { node: start_node(args, &lab, "root", &config)?, lab, args: args.clone() };
+    chosen.iter().try_for_each(|(_, measure)| measure(&bench))?;
+    args.chart.as_deref().map_or(Ok(()), crate::chart::draw)
+}
+
+fn start_node(args: &Args, lab: &Lab, name: &str, config: &str) -> Result<Node> {
+    let root = lab.dir().join(name);
     fs::create_dir_all(root.join("etc"))?;
-    fs::write(root.join("etc/config.toml"), format!("upstream_ca = '{}'\n", ca.display()))?;
-    let node = Node::start(&args.agent, &root, &["--network-only"])?;
-    let bench =
-        Bench { node, lab, sandlock: args.sandlock.clone(), mitmproxy: args.mitmproxy.clone() };
-    chosen.iter().try_for_each(|(_, measure)| measure(&bench))
+    fs::write(root.join("etc/config.toml"), config)?;
+    Node::start(&args.agent, &root, &["--network-only"])
 }
 
 impl Bench {
@@ -85,12 +116,15 @@ impl Bench {
     }
 
     fn confined(&self, session: &str, grants: &str) -> Result<Worker> {
-        let mut command = self.run(&format!("--session {session} {grants}"));
-        Worker::start(OURS, command.arg(self.lab.worker()))
+        self.confined_by(&self.node, session, grants)
     }
 
-    /// `pass-agent run`, up to its command.
-    fn run(&self, flags: &str) -> Command {
-        self.node.command(&format!("run --network-only --user nobody {flags} --"))
+    fn confined_by(&self, node: &Node, session: &str, grants: &str) -> Result<Worker> {
+        let run = format!("run --network-only --user nobody --session {session} {grants} --");
+        Worker::start(OURS, node.command(&run).arg(self.lab.worker()))
+    }
+
+    fn another_node(&self, name: &str, config: &str) -> Result<Node> {
+        start_node(&self.args, &self.lab, name, config)
     }
 }

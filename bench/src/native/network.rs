@@ -39,11 +39,21 @@ pub fn download(bench: &Bench) -> Result<()> {
     field.check_receipts()
 }
 
+/// The lookup has a measure of its own.
+pub fn connect_by_name(bench: &Bench) -> Result<()> {
+    let mut field = Field::new(bench, "name-connect", GRANTED.name.into(), PLAIN_PORT, "")?;
+    let table =
+        field.race("name-connect: TCP connect to a name, receipt included", Work::Open, 100)?;
+    table.ratio_target(OURS, BASELINE, AtMost(1.10));
+    field.check_receipts()
+}
+
 pub fn hello_by_name(bench: &Bench) -> Result<()> {
     let mut field = Field::by_name(bench, "name-hello")?;
     let table = field.race("name-hello: connect, ClientHello and first reply", Work::Open, 40)?;
     table.added_target(SANDLOCK, 5.0);
     table.added_target(SQUID, 20.0);
+    table.chart("Connection and TLS hello");
     field.check_receipts()
 }
 
@@ -52,6 +62,16 @@ pub fn upload_by_name(bench: &Bench) -> Result<()> {
     let table = field.race("name-upload: bulk upload by name", UPLOAD, 1)?;
     table.ratio_target(OURS, BASELINE, AtLeast(0.95));
     table.ratio_target(OURS, SQUID, AtLeast(2.0));
+    table.chart("Upload");
+    field.check_receipts()
+}
+
+pub fn download_by_name(bench: &Bench) -> Result<()> {
+    let mut field = Field::by_name(bench, "name-download")?;
+    let table = field.race("name-download: bulk download by name", DOWNLOAD, 1)?;
+    table.ratio_target(OURS, BASELINE, AtLeast(0.95));
+    table.ratio_target(OURS, SQUID, AtLeast(2.0));
+    table.chart("Download");
     field.check_receipts()
 }
 
@@ -90,7 +110,7 @@ impl<'a> Field<'a> {
 
     fn by_name(bench: &'a Bench, session: &'a str) -> Result<Self> {
         let mut field = Self::new(bench, session, GRANTED.name.into(), TLS_PORT, "")?;
-        let (lab, package) = (&bench.lab, bench.sandlock.as_deref());
+        let (lab, package) = (&bench.lab, bench.args.sandlock.as_deref());
         field.add_peer(SANDLOCK, || {
             let version = peers::sandlock_version(package)?;
             Ok((Contender { worker: peers::sandlock(lab, package)?, proxy: None }, version))

@@ -91,7 +91,7 @@ impl Warden {
         });
         // These are the notices of the engine's recovery.
         while let Ok(notice) = inbox.try_recv() {
-            warden.handle(notice, &mut Vec::new());
+            warden.handle(notice, &mut Pending::default());
         }
         warden.resolver.forget_unclaimed();
         for session in warden.sessions.borrow().keys().copied().collect::<Vec<_>>() {

@@ -41,10 +41,15 @@ pub fn for_building() -> Result<()> {
 pub fn for_guests() -> Result<()> {
     let _turn = take_turn()?;
     apt::install_tools()?;
-    apt::unpack("etcd-debian", &["etcd-client", "etcd-server"])?;
+    etcd()?;
     python::install()?;
     anvil::install()?;
     kernel::download_missing(&Kernel::ALL, Arch::X86_64)
+}
+
+/// The directory that holds its `usr`.
+pub fn etcd() -> Result<std::path::PathBuf> {
+    apt::unpack("etcd-debian", &["etcd-client", "etcd-server"])
 }
 
 /// Keeps concurrent runs from installing over each other.

@@ -30,7 +30,7 @@ pub(super) fn requests(bench: &Bench) -> Result<()> {
     // Which of the two is faster depends on how many cores the client and the origin leave.
     let cores = thread::available_parallelism()?.get();
     field.add_peer("Squid, a worker per core", Proxy::squid(&bench.lab, cores));
-    field.add_peer("mitmproxy", Proxy::mitmproxy(&bench.lab, bench.mitmproxy.as_deref()));
+    field.add_peer("mitmproxy", Proxy::mitmproxy(&bench.lab, bench.args.mitmproxy.as_deref()));
 
     let rows = field.race(1, Duration::from_millis(100), |each, _| each)?;
     let title = "gateway-requests: a POST on one connection, durable receipt included";
@@ -41,6 +41,7 @@ pub(super) fn requests(bench: &Bench) -> Result<()> {
     let title = format!("gateway-requests: POSTs a second on {CONNECTIONS} connections");
     let table = Table::print_rates(&title, rows);
     table.ratio_target(OURS, table.best_peer().unwrap_or("the best peer"), AtLeast(2.0));
+    table.chart("Inspected requests");
     field.finish()
 }
 
