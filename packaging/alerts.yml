@@ -26,6 +26,13 @@ groups:
           summary: The receipt log on {{ $labels.instance }} has no room
           description: Actions that need a receipt are denied until /var/lib/pass-agent has space.
 
+      - alert: PassAgentCutOff
+        expr: pass_agent_cut_off == 1
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} has not heard from its fleet's etcd"
+          description: Its sessions are denied until it has. `pass-agent status` there says why.
+
       - alert: PassAgentEventsUnrecorded
         expr: increase(pass_agent_unrecorded_total[10m]) > 0
         labels: { severity: warning }

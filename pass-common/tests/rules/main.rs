@@ -19,6 +19,7 @@ mod pruning;
 mod published;
 mod requests;
 mod review;
+mod slices;
 mod spellings;
 mod support;
 mod tamper;

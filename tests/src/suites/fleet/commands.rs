@@ -56,6 +56,8 @@ fn revocations_and_mandates_from_any_node_reach_every_kernel() {
     fleet.everywhere(0, &format!("fleet install {file}"));
     let installed = fleet.nodes[2].path("lib/mandates/support");
     assert!(fs::read_to_string(&installed).unwrap().contains(&old.to_string()));
+    fs::write(&file, rules(&old) + &"\n# padding".repeat(120_000)).unwrap();
+    fleet.nodes[0].cli(&format!("fleet install {file}")).exits(1).warns("1 MiB");
     fleet.everywhere(1, "fleet uninstall support");
     assert!(!fs::exists(installed).unwrap());
 }

@@ -40,7 +40,10 @@ fn template_is_valid_without_its_comments() {
     node.configure(&settings().collect::<Vec<_>>().join("\n"));
     node.cli(&format!("keygen --out {}", node.path("etc/issuer.key"))).ok();
     let authority = rcgen::generate_simple_self_signed(["ca.test".into()]).unwrap();
-    fs::write(node.path("etc/company-ca.pem"), authority.cert.pem()).unwrap();
+    for name in ["company-ca", "etcd-ca", "etcd-client"] {
+        fs::write(node.path(&format!("etc/{name}.pem")), authority.cert.pem()).unwrap();
+    }
+    fs::write(node.path("etc/etcd-client.key"), authority.signing_key.serialize_pem()).unwrap();
     fs::write(node.path("etc/proxy-password"), "dummy").unwrap();
     fs::write(node.path("etc/ceiling.toml"), include_str!("../../../../packaging/ceiling.toml"))
         .unwrap();
