@@ -148,6 +148,8 @@ impl<N: Node> Admin<N> {
         Forwarded { method, path, query, body }: Forwarded,
     ) -> Answer {
         let serve = async {
+            // The caller gives up before a long wait for a review would end.
+            let query = format!("{query}&briefly");
             let call =
                 Call { method: method.parse()?, path, query, limit: body.len(), body: body.into() };
             ensure!(may_forward(&call), "no node does this for another");
@@ -245,13 +247,16 @@ impl<N: Node> Admin<N> {
         Ok(found.map(|review| review.item.session.to_string()))
     }
 
-    /// The id of the session, if it is another node's. A name means this node's session first.
+    /// The id of the session, if it is another node's. A name means root's session on this node first,
+    /// and a member's last.
     async fn session_elsewhere(&self, fleet: &Fleet, name: &str) -> Result<Option<String>> {
         if let Some(node) = node_of(name) {
             return Ok((node != fleet.node && fleet.has_node(node).await?).then(|| name.into()));
         }
         let (wanted, is_listed) = (name.to_owned(), fleet.own_names.borrow().contains(name));
-        if is_listed || self.flows.jobs.call(move |engine| engine.has_session(&wanted)).await? {
+        if is_listed
+            || self.flows.jobs.call(move |engine| engine.has_roots_session(&wanted)).await?
+        {
             return Ok(None);
         }
         let mut sessions = self.sessions_everywhere(fleet).await?;

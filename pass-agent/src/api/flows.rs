@@ -100,11 +100,14 @@ impl Flows {
     pub async fn resume(&self, mandate: String) -> Result<Count> {
         let sessions = self.jobs.call(move |engine| engine.resume(mandate)).await??;
         let count = sessions.len();
+        let mut outcome = Ok(());
         for (footing, policy) in sessions {
             let session = footing.session;
-            let plan = self.plan(move |planner| planner.plan_mandate(&footing, policy)).await??;
-            self.jobs.call(move |engine| engine.rearm(session, plan)).await??;
+            let plan = self.plan(move |planner| planner.plan_mandate(&footing, policy)).await?;
+            outcome =
+                outcome.and(self.jobs.call(move |engine| engine.rearm(session, plan?)).await?);
         }
+        outcome?;
         Ok(self.settled(Count { count, nodes: None }).await)
     }
 

@@ -22,15 +22,20 @@ impl Flows {
         &self,
         fleet: &Fleet,
         entries: &[KeyValue],
-        joined_at: i64,
+        since: i64,
         revision: i64,
     ) -> Result<()> {
+        let published = entries.iter().map(Published::read).collect::<Result<Vec<_>>>()?;
+        // Or each try would record the revocations again, out of the log's reserve.
+        if published.iter().any(|one| !matches!(one.fact, Fact::Revocation(_) | Fact::Distrust(_)))
+        {
+            self.jobs.call(|engine| engine.require_room()).await??;
+        }
         let mut queued = Vec::new();
-        for entry in entries {
-            let Published { node, fact } = Published::read(entry)?;
+        for (entry, Published { node, fact }) in entries.iter().zip(published) {
             let is_own = node == fleet.node;
             let result = match fact {
-                fact if entry.mod_revision() < joined_at && fact.is_passing() => Ok(()),
+                fact if entry.mod_revision() < since && fact.is_passing() => Ok(()),
                 Fact::Resumption(mandate) => self.resume(mandate).await.map(drop),
                 Fact::Amendment { name, source } => self.amend(&name, source).await,
                 Fact::Mandate { name, source } => {

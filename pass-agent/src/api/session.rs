@@ -55,7 +55,8 @@ pub(super) async fn route(flows: &Flows, call: Call, session: Option<String>) ->
         (&Method::GET, OWN_REVIEW) => {
             let (session, id) = (named()?, call.parameter("id").unwrap_or_default());
             // With `wait`, the answer comes once the review is over, or after half a minute.
-            for _ in 0..if call.parameter("wait").is_some() { 300 } else { 0 } {
+            let looks = if call.parameter("briefly").is_some() { 50 } else { 300 };
+            for _ in 0..call.parameter("wait").map_or(0, |_| looks) {
                 let (session, id) = (session.clone(), id.clone());
                 if flows.jobs.call(move |engine| engine.show_review(&session, &id)).await??.status
                     != Status::Open

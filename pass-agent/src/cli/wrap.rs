@@ -49,11 +49,10 @@ impl Wrap {
             Arc::new(Wrapper { context: context.clone(), wrap: self, awaited: Mutex::default() });
         let command = &wrapper.wrap.command;
         wrapper.note_tools("")?;
-        let server = Command::new(&command[0])
-            .args(&command[1..])
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .spawn();
+        let mut server = Command::new(&command[0]);
+        server.args(&command[1..]).stdin(Stdio::piped()).stdout(Stdio::piped());
+        // A client ends a server that ignores the end of its input by signals, which only we get.
+        let server = crate::sys::process::end_with_us(&mut server).spawn();
         let mut server = server.with_context(|| format!("cannot run {}", command[0].display()))?;
         let (mut to_server, from_server) =
             server.stdin.take().zip(server.stdout.take()).expect("both are piped");

@@ -3,10 +3,10 @@
 
 use std::{collections::HashMap, convert::Infallible, rc::Rc, sync::Arc, time::Duration};
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Result, ensure};
 use pass_common::record::News;
 use tokio::{
-    sync::Notify,
+    sync::{Mutex, Notify},
     task::{spawn_blocking, spawn_local},
     time::{sleep, timeout},
 };
@@ -16,7 +16,7 @@ use crate::{
     api::{Admin, Flows, Node},
     engine::{Dispatch, Engine},
     fleet::Fleet,
-    log,
+    log, mandate_file,
     protocol::ReviewView,
     sys,
 };
@@ -32,6 +32,8 @@ struct Member<N> {
     admin: Rc<Admin<N>>,
     changes: Arc<Notify>,
     has_heard: Notify,
+    /// Held while facts are put in force, which is never given up halfway.
+    following: Arc<Mutex<()>>,
 }
 
 /// Returns once the node is in contact, or has tried for a while.
@@ -48,6 +50,7 @@ pub async fn start<N: Node>(
         admin,
         changes: dispatch.changes,
         has_heard: Notify::new(),
+        following: Arc::default(),
     });
     spawn_local(member.clone().live());
     let _ = timeout(FIRST_CONTACT, member.has_heard.notified()).await;
@@ -77,7 +80,7 @@ impl<N: Node> Member<N> {
     }
 
     async fn join(&self) -> Result<()> {
-        let (fleet, jobs) = (&self.fleet, &self.flows.jobs);
+        let (fleet, jobs, _turn) = (&self.fleet, &self.flows.jobs, self.following.lock().await);
         let known =
             |engine: &mut Engine| engine.membership().map(|own| (own.id.clone(), own.applied));
         let (id, applied) = jobs.call(known).await?.unzip();
@@ -93,10 +96,16 @@ impl<N: Node> Member<N> {
         if arrival.has_gone_back {
             tracing::error!("etcd has lost data, so the unbound passes issued so far are refused");
             fleet.distrust_the_past().await?;
+            mandate_file::remove_shared(&self.flows.planner.paths)?;
         }
-        let joined = News::Joined { id: arrival.fleet.clone(), afresh: arrival.has_gone_back };
+        let (afresh, since) = (arrival.has_gone_back, arrival.since);
+        let joined = (arrival.is_new || afresh).then(|| News::Joined {
+            id: arrival.fleet.clone(),
+            afresh,
+            since,
+        });
         let report = jobs.call(|engine| {
-            engine.note(joined);
+            joined.into_iter().for_each(|news| engine.note(news));
             engine.report()
         });
         let report = report.await?;
@@ -106,12 +115,22 @@ impl<N: Node> Member<N> {
 
     async fn follow(&self) -> Result<Infallible> {
         let applied = *self.fleet.applied.borrow();
-        let joined_at = if applied == 0 { self.fleet.joined_at()? } else { 0 };
+        let since =
+            self.flows.jobs.call(|engine| engine.membership().map_or(0, |own| own.since)).await?;
         let mut feed = self.fleet.facts(applied);
         loop {
             let entries = feed.next().await?;
             if let Some(revision) = entries.last().map(|last| last.mod_revision()) {
-                self.flows.follow(&self.fleet, &entries, joined_at, revision).await?;
+                let (flows, fleet, turn) = (
+                    self.flows.clone(),
+                    self.fleet.clone(),
+                    self.following.clone().lock_owned().await,
+                );
+                spawn_local(async move {
+                    let _turn = turn;
+                    flows.follow(&fleet, &entries, since, revision).await
+                })
+                .await??;
                 self.fleet.applied.send_replace(revision);
             }
         }
@@ -158,15 +177,11 @@ impl<N: Node> Member<N> {
         let mut sessions = fleet.own_listing().await?;
         let mut reviews: HashMap<_, ReviewView> = fleet.own_listing().await?;
         loop {
-            let current =
-                |engine: &mut Engine| (engine.listed_sessions(), engine.list_reviews(None));
+            let current = |engine: &mut Engine| (engine.listed_sessions(), engine.listed_reviews());
             let (open, waiting) = self.flows.jobs.call(current).await?;
-            let mut waiting = waiting.context("cannot list the reviews")?;
-            // A request's body is never written down.
-            waiting.iter_mut().for_each(|review| review.preview = None);
             fleet.own_names.replace(open.iter().map(|session| session.name.clone()).collect());
             fleet.relist(&mut sessions, open).await?;
-            fleet.relist(&mut reviews, waiting).await?;
+            fleet.relist(&mut reviews, waiting?).await?;
             // Items also lapse with no record.
             let patience = if reviews.is_empty() { Duration::MAX } else { fleet.config.timeout.0 };
             let _ = timeout(patience, self.changes.notified()).await;

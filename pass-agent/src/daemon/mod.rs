@@ -64,7 +64,9 @@ async fn serve(paths: &Paths, config: Config, kernel: Arc<Kernel>, observing: bo
         Engine::recover(paths.clone(), config.clone(), kernel.clone(), observing, notices.clone())?;
     let flows = Rc::new(Flows::new(&engine, jobs.clone(), notices));
     let fleet = match config.fleet.clone() {
-        Some(fleet) => Some(Rc::new(Fleet::new(fleet, engine.node().into()).await?)),
+        Some(fleet) => Some(Rc::new(
+            Fleet::new(fleet, engine.node().into(), paths.state.join("fleet-revision")).await?,
+        )),
         None => None,
     };
     let (done, mut stopped) = oneshot::channel();

@@ -22,7 +22,7 @@ use tokio::sync::{Notify, mpsc, oneshot};
 use super::{Effect, Engine, Notice, SECOND};
 use crate::{
     fleet::{Claim, Report},
-    protocol::{Contact, ListedSession},
+    protocol::{Contact, ListedSession, ReviewView},
     sys,
 };
 
@@ -119,8 +119,13 @@ impl Engine {
         }
     }
 
+    /// Members' stay on their node.
     pub fn listed_sessions(&self) -> Vec<ListedSession> {
-        let open = self.state.sessions.values().filter(|session| session.open);
+        let open = self
+            .state
+            .sessions
+            .values()
+            .filter(|session| session.open && session.opening.member.is_none());
         open.map(|session| ListedSession {
             id: session.id.clone(),
             name: session.opening.name.clone(),
@@ -129,8 +134,15 @@ impl Engine {
         .collect()
     }
 
-    pub fn has_session(&self, name: &str) -> bool {
-        self.state.session(name).is_some()
+    pub fn has_roots_session(&self, name: &str) -> bool {
+        self.state.session(name).is_some_and(|(_, session)| session.opening.member.is_none())
+    }
+
+    /// The open items of root's sessions. A request's body is never written down.
+    pub fn listed_reviews(&mut self) -> Result<Vec<ReviewView>> {
+        let mut reviews = self.list_reviews(None)?;
+        reviews.retain(|review| self.has_roots_session(&review.item.session));
+        Ok(reviews.into_iter().map(|review| ReviewView { preview: None, ..review }).collect())
     }
 
     pub fn has_review(&self, id: &str) -> bool {
@@ -151,7 +163,7 @@ impl Engine {
     /// Takes in a revocation that a node has published. That may have been this one.
     pub fn follow_revocation(&mut self, revoked: Revoked, is_own: bool) {
         let is_elsewhere = match &revoked {
-            Revoked::Session(id) | Revoked::Epoch(Some(id)) => !self.has_session(id),
+            Revoked::Session(id) | Revoked::Epoch(Some(id)) => self.state.session(id).is_none(),
             Revoked::Epoch(None) | Revoked::Approver(_) => is_own,
             _ => false,
         };

@@ -298,7 +298,7 @@ impl Engine {
         inspected.map_or(Ok(()), |(session, origin)| self.inspect(session, origin))
     }
 
-    pub(super) fn require_room(&mut self) -> Result<(), Refusal> {
+    pub fn require_room(&mut self) -> Result<(), Refusal> {
         Reason::ReceiptUnavailable
             .when(!self.log.has_room(), || "the log's disk is full; free some space")
     }

@@ -4,7 +4,7 @@
 //! that have changed since a revision, in the order of their changes, bring any node up to date.
 
 use anyhow::{Result, ensure};
-use etcd_client::{GetOptions, KeyValue, TxnOp};
+use etcd_client::{Compare, CompareOp, GetOptions, KeyValue, TxnOp};
 use pass_common::{
     canonical::Digest,
     record::{Price, Revoked, TrustedKey},
@@ -14,7 +14,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Feed, Fleet,
-    store::{decode, encode},
+    store::{decode, encode, get},
+    token,
 };
 use crate::protocol::Source;
 
@@ -61,7 +62,9 @@ impl Fact {
             Self::Price(Price { asset, unit, .. }) => {
                 ("prices", encode(&[asset, unit].map(|name| name.to_uppercase())))
             }
-            Self::Issuer(TrustedKey { key, .. }) | Self::Distrust(key) => ("issuers", encode(key)),
+            // Credentials that came in between rest on the earlier one, so none is replaced.
+            Self::Issuer(_) => ("issuers", token().into()),
+            Self::Distrust(_) => ("distrusts", token().into()),
             Self::Amendment { name, .. } => ("amendments", encode(name)),
             Self::Mandate { name, .. } => ("mandates", encode(name)),
         };
@@ -79,10 +82,20 @@ impl Fleet {
     /// Returns the revision from which it holds.
     pub async fn publish(&self, fact: Fact) -> Result<i64> {
         let key = self.store.key(format_args!("facts/{}", fact.matter()));
+        let is_revocation = matches!(fact, Fact::Revocation(_));
         let value = encode(&Published { node: self.node.clone(), fact });
         ensure!(value.len() <= MAX_SIZE, "a fleet shares nothing larger than 1 MiB; shorten it");
-        let puts = [TxnOp::put(key, value, None), TxnOp::put(self.latest_key(), "", None)];
-        Ok(self.store.run(puts).await?.revision)
+        let latest = self.latest_key();
+        let puts = [TxnOp::put(key, value, None), TxnOp::put(&*latest, "", None)];
+        // What grants must not come late, after the suspension or distrust that was meant to follow it.
+        let mut done =
+            self.store.run(if is_revocation { puts.to_vec() } else { vec![get(&latest)] }).await?;
+        while let Some(found) = done.found.pop() {
+            let revision = found.as_ref().map_or(0, KeyValue::mod_revision);
+            let is_same = Compare::mod_revision(&*latest, CompareOp::Equal, revision);
+            done = self.store.txn([is_same], puts.clone(), [get(&latest)]).await?;
+        }
+        Ok(done.revision)
     }
 
     pub fn facts(&self, after: i64) -> Feed<'_> {

@@ -15,6 +15,8 @@ use crate::protocol::{ListedSession, ReviewView};
 /// A transaction may hold 1.5 MB.
 const BATCH_BYTES: usize = 512 << 10;
 
+const BYTES_A_SECOND: f64 = 64e3;
+
 /// What a node lists under its own id.
 pub trait Listed: Serialize + DeserializeOwned {
     const KIND: &str;
@@ -70,14 +72,20 @@ impl Fleet {
                 None => TxnOp::delete(key, None),
             });
             if batch.len() == BATCH || bytes >= BATCH_BYTES {
-                self.store.run(std::mem::take(&mut batch)).await?;
-                bytes = 0;
+                self.write_slowly(std::mem::take(&mut batch), std::mem::take(&mut bytes)).await?;
             }
         }
         if !batch.is_empty() {
-            self.store.run(batch).await?;
+            self.write_slowly(batch, bytes).await?;
         }
         *listed = current;
+        Ok(())
+    }
+
+    /// Agents open review items at will, and must not be able to fill etcd with their history.
+    async fn write_slowly(&self, batch: Vec<TxnOp>, bytes: usize) -> Result<()> {
+        self.store.run(batch).await?;
+        tokio::time::sleep(std::time::Duration::from_secs_f64(bytes as f64 / BYTES_A_SECOND)).await;
         Ok(())
     }
 

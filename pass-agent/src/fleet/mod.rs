@@ -11,6 +11,7 @@ mod store;
 use std::{
     cell::{Cell, RefCell},
     collections::HashSet,
+    path::PathBuf,
 };
 
 use anyhow::Result;
@@ -35,15 +36,17 @@ pub struct Fleet {
     /// Tells this daemon from the node's earlier ones, and from a copy of the node.
     run: String,
     seat: Cell<Option<nodes::Seat>>,
+    /// Holds the revision of the last report, by which the next daemon tells that etcd has gone back.
+    seat_file: PathBuf,
     /// The revision up to which the fleet's facts are in force here.
     pub applied: watch::Sender<i64>,
-    /// The names of this node's sessions as it has last listed them, so that calls for them are served at once.
+    /// The names of root's sessions on this node as it has last listed them, so that calls for them are served at once.
     pub own_names: RefCell<HashSet<String>>,
 }
 
 impl Fleet {
     /// Reaches out to nobody yet.
-    pub async fn new(config: FleetConfig, node: String) -> Result<Self> {
+    pub async fn new(config: FleetConfig, node: String, seat_file: PathBuf) -> Result<Self> {
         let host = || anyhow::Ok(nix::unistd::gethostname()?.to_string_lossy().into_owned());
         Ok(Self {
             store: Store::new(config.clone()).await?,
@@ -52,6 +55,7 @@ impl Fleet {
             node,
             run: token(),
             seat: Cell::new(None),
+            seat_file,
             applied: watch::Sender::new(0),
             own_names: RefCell::default(),
         })

@@ -1,6 +1,6 @@
 //! Each node's own record: that it lives, how far it has followed, and where its log ends.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, io::Write as _, time::Duration};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use etcd_client::{Compare, CompareOp, DeleteOptions, GetOptions, KeyValue, TxnOp};
@@ -50,6 +50,10 @@ pub struct Arrival {
     pub fleet: String,
     /// Whether etcd is behind what it has told this node before.
     pub has_gone_back: bool,
+    /// Whether this daemon has no record there.
+    pub is_new: bool,
+    /// When etcd last knew of this node, or now.
+    pub since: i64,
     /// The head that another daemon with this node's key has published.
     pub head: Option<Head>,
     written: i64,
@@ -69,18 +73,26 @@ impl Fleet {
     /// Founds the fleet if there is none. The ledger has followed `known` up to `applied`.
     pub async fn arrive(&self, known: Option<&str>, applied: i64) -> Result<Arrival> {
         let (id, heard) = (self.store.key("id"), self.store.latest.get());
-        let reads = [get(&id), get(&self.node_key(&self.node))];
+        let reads =
+            [get(&id), get(&self.node_key(&self.node)), get(&self.forgotten_key(&self.node))];
         let founding = [TxnOp::put(&*id, token(), None)].into_iter().chain(self.first_marks());
         let founding: Vec<_> = founding.chain(reads.clone()).collect();
         let is_new = Compare::create_revision(&*id, CompareOp::Equal, 0);
         let done = self.store.txn([is_new], founding, reads).await?;
-        let [Some(id), own] = &done.found[..] else { bail!("etcd has lost the fleet's id") };
+        let [Some(id), own, forgotten] = &done.found[..] else {
+            bail!("etcd has lost the fleet's id")
+        };
         let (fleet, written) = (id.value_str()?, own.as_ref().map_or(0, KeyValue::mod_revision));
         let record = own.as_ref().map(decode::<Record>).transpose()?;
+        let saved = || std::fs::read_to_string(&self.seat_file).ok()?.trim().parse().ok();
+        let reported = self.seat.get().map(|seat| seat.written).or_else(saved).unwrap_or(0);
+        let last = written.max(forgotten.as_ref().map_or(0, KeyValue::mod_revision));
+        let is_known = known == Some(fleet);
         Ok(Arrival {
-            has_gone_back: known.is_some_and(|known| known != fleet)
-                || done.revision < heard.max(applied)
-                || own.is_some() && self.seat.get().is_some_and(|seat| written < seat.written),
+            has_gone_back: known.is_some()
+                && (!is_known || done.revision < heard.max(applied) || last < reported),
+            is_new: record.as_ref().is_none_or(|record| record.run != self.run),
+            since: if is_known && last > 0 { last } else { done.revision },
             fleet: fleet.into(),
             head: record.filter(|record| record.run != self.run).map(|record| record.report.head),
             written,
@@ -181,7 +193,8 @@ impl Fleet {
             TxnOp::delete(self.store.key(format_args!("{kind}/{}/", node.id)), Some(options))
         };
         let record = TxnOp::delete(self.node_key(&node.id), None);
-        self.store.run([record, below("sessions"), below("reviews")]).await?;
+        let mark = TxnOp::put(self.forgotten_key(&node.id), "", None);
+        self.store.run([record, mark, below("sessions"), below("reviews")]).await?;
         Ok(node)
     }
 
@@ -214,11 +227,24 @@ impl Fleet {
             bail!("this node's record in etcd has changed under it")
         };
         self.seat.set(Some(Seat { made: own.create_revision(), written: own.mod_revision() }));
+        // In place and not flushed, like the log's head: an older one is as true.
+        let file =
+            std::fs::File::options().write(true).create(true).truncate(false).open(&self.seat_file);
+        if let Err(error) = file
+            .and_then(|mut file| file.write_all(format!("{:20}\n", own.mod_revision()).as_bytes()))
+        {
+            tracing::warn!("cannot write {}: {error}", self.seat_file.display());
+        }
         Ok(latest.as_ref().map_or(0, KeyValue::mod_revision))
     }
 
     fn read_record(&self, entry: &KeyValue) -> Result<(String, Record)> {
         Ok((entry.key_str()?.rsplit('/').next().unwrap_or_default().into(), decode(entry)?))
+    }
+
+    /// Tells a node that returns that etcd has not lost its record.
+    fn forgotten_key(&self, id: &str) -> String {
+        self.store.key(format_args!("forgotten/{id}"))
     }
 
     fn node_key(&self, id: &str) -> String {

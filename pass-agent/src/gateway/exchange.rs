@@ -230,6 +230,13 @@ impl Exchange {
         let server = (response.status() == StatusCode::SWITCHING_PROTOCOLS)
             .then(|| hyper::upgrade::on(&mut response));
         let (mut head, body) = response.into_parts();
+        // Only `chunked` is undone, and the client is told of no other.
+        ensure!(
+            intake::tokens(&head.headers, &header::TRANSFER_ENCODING)
+                .iter()
+                .all(|coding| coding == "chunked"),
+            "the server used a transfer coding that was not offered"
+        );
         let is_encoded = head
             .headers
             .get_all(header::CONTENT_ENCODING)
@@ -270,8 +277,12 @@ impl Exchange {
                 let bytes = whole
                     .context("the server's list of tools did not end within a minute and 4 MiB")?
                     .to_bytes();
-                let schemas =
-                    mcp::schemas(&String::from_utf8_lossy(&bytes)).map_err(|why| anyhow!(why))?;
+                let text = String::from_utf8_lossy(&bytes);
+                ensure!(
+                    mcp::has_response(&text).map_err(|why| anyhow!(why))?,
+                    "the server put off its list of tools to another stream, where it could not be checked"
+                );
+                let schemas = mcp::schemas(&text).map_err(|why| anyhow!(why))?;
                 let (session, listing) =
                     (desk.session, Listing { adapter: adapter.name.clone(), schemas });
                 gateway.jobs.call(move |engine| engine.note_tools(session, listing)).await??;

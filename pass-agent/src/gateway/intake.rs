@@ -71,10 +71,16 @@ pub fn judged(
         path: UrlPath::literal(head.uri.path())?,
         query: query.map_or(Query::Unstated, |query| Query::Exact(query.into())),
     };
-    // An offer to change to HTTP/2 is simply not taken up.
-    let upgrade = Some(tokens(&head.headers, &header::UPGRADE).join(", "))
-        .filter(|protocols| !protocols.is_empty() && protocols != "h2c");
+    // An offer to change to HTTP/2 or to TLS is simply not taken up.
+    let mut offers = tokens(&head.headers, &header::UPGRADE);
+    offers.retain(|offer| !matches!(offer.split('/').next(), Some("" | "h2c" | "tls")));
+    let upgrade = (!offers.is_empty()).then(|| offers.join(", "));
+    // gRPC needs trailers. A transfer coding would hide a reply from the mask.
+    let takes_trailers = tokens(&head.headers, &header::TE).iter().any(|token| token == "trailers");
     remove_hop_by_hop(&mut head.headers, headers::is_never_forwarded);
+    if takes_trailers {
+        head.headers.insert(header::TE, header::HeaderValue::from_static("trailers"));
+    }
     let texts = head
         .headers
         .iter()
@@ -94,7 +100,7 @@ pub fn remove_hop_by_hop(headers: &mut HeaderMap, is_hop: fn(&str) -> bool) {
     }
 }
 
-fn tokens(headers: &HeaderMap, name: &HeaderName) -> Vec<String> {
+pub fn tokens(headers: &HeaderMap, name: &HeaderName) -> Vec<String> {
     let values =
         headers.get_all(name).iter().flat_map(|value| value.as_bytes().split(|byte| *byte == b','));
     values.map(|token| String::from_utf8_lossy(token.trim_ascii()).to_ascii_lowercase()).collect()

@@ -311,6 +311,9 @@ impl Pool {
     }
 }
 
+/// A reply that is refused for its head comes after the request has had its effect.
+const MAX_REPLY_HEADERS: usize = 400;
+
 impl Connection {
     async fn over(
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
@@ -321,12 +324,16 @@ impl Connection {
                 // A reply that nobody reads must leave room for the others.
                 .initial_stream_window_size(4 << 20)
                 .initial_connection_window_size(64 << 20)
+                .max_header_list_size(400 << 10)
                 .handshake(TokioIo::new(stream))
                 .await?;
             spawn_local(driver);
             Self::Two(sender)
         } else {
-            let (sender, driver) = http1::handshake(TokioIo::new(stream)).await?;
+            let (sender, driver) = http1::Builder::new()
+                .max_headers(MAX_REPLY_HEADERS)
+                .handshake(TokioIo::new(stream))
+                .await?;
             Self::One(sender, spawn_local(driver.with_upgrades()).abort_handle())
         })
     }

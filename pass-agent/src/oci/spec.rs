@@ -76,10 +76,32 @@ impl Spec {
         Ok(Some(label.into()))
     }
 
+    /// As the runtime will set it. No home is the whole root.
     pub fn home(&self) -> PathBuf {
-        let mut variables =
+        let variables =
             self.json["process"]["env"].as_array().into_iter().flatten().filter_map(Value::as_str);
-        variables.find_map(|variable| variable.strip_prefix("HOME=")).unwrap_or("/root").into()
+        let given = variables.filter_map(|variable| variable.strip_prefix("HOME=")).next_back();
+        let home =
+            given.filter(|home| !home.is_empty()).map(PathBuf::from).or_else(|| self.users_home());
+        home.filter(|home| home.is_absolute() && home.parent().is_some()).unwrap_or("/root".into())
+    }
+
+    /// From the image's own list of users.
+    fn users_home(&self) -> Option<PathBuf> {
+        let root =
+            self.path.parent()?.join(self.json["root"]["path"].as_str()?).canonicalize().ok()?;
+        let users = crate::sys::read_regular(
+            &root.join("etc/passwd"),
+            1 << 20,
+            nix::fcntl::ResolveFlag::RESOLVE_NO_SYMLINKS,
+        );
+        let uid = self.json["process"]["user"]["uid"].as_u64().unwrap_or(0).to_string();
+        String::from_utf8_lossy(&users).lines().find_map(|line| {
+            match line.split(':').collect::<Vec<_>>()[..] {
+                [_, _, own, _, _, home, ..] if own == uid => Some(home.into()),
+                _ => None,
+            }
+        })
     }
 
     pub fn working_directory(&self) -> PathBuf {
@@ -115,7 +137,9 @@ impl Spec {
         let volumes = self
             .mounts()
             .filter(|mount| mount["type"] == "bind" || has(mount, "bind") || has(mount, "rbind"));
-        for place in volumes.filter(|mount| !has(mount, "ro")).map(destination) {
+        for place in
+            volumes.filter(|mount| !has(mount, "ro") && !has(mount, "rro")).map(destination)
+        {
             ensure!(
                 table
                     .iter()
@@ -197,6 +221,27 @@ fn read(path: &Path) -> Result<Value> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_home_is_the_last_variable_or_else_the_users() {
+        let bundle = tempfile::tempdir().unwrap();
+        fs::create_dir_all(bundle.path().join("rootfs/etc")).unwrap();
+        let users = "root:x:0:0::/root:/bin/sh\nnode:x:1000:1000::/home/node:/bin/sh\nnobody:x:65534:0::/:/bin/sh";
+        fs::write(bundle.path().join("rootfs/etc/passwd"), users).unwrap();
+        for (uid, variables, home) in [
+            (1000, &["HOME=/first", "HOME=/last"][..], "/last"),
+            (1000, &["HOME="], "/home/node"),
+            (1000, &[], "/home/node"),
+            (65534, &[], "/root"),
+            (7, &[], "/root"),
+        ] {
+            let json = json!({"root": {"path": "rootfs"}, "process": {"user": {"uid": uid}, "env": variables}});
+            assert_eq!(
+                Spec { path: bundle.path().join("config.json"), json }.home(),
+                Path::new(home)
+            );
+        }
+    }
 
     #[test]
     fn only_the_kubelets_own_file_is_the_termination_log() {

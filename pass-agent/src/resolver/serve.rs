@@ -48,6 +48,8 @@ struct Server {
     resolver: Rc<Resolver>,
     book: Rc<RefCell<Book>>,
     search: SearchList,
+    /// Replies that were too large for a datagram, with when each was made.
+    truncated: RefCell<Vec<(Message, std::time::Instant)>>,
 }
 
 /// What an answer has to wait for.
@@ -91,7 +93,8 @@ impl Resolver {
         tables.tags.set(&api, tag)?;
 
         let search = SearchList::read(&[&self.config.resolv_conf, resolv_conf]);
-        let server = Rc::new(Server { resolver: self.clone(), book, search });
+        let server =
+            Rc::new(Server { resolver: self.clone(), book, search, truncated: RefCell::default() });
         let mut listeners = self.listeners.borrow_mut();
         let listeners = listeners.entry(session).or_default();
         for socket in sockets.into_iter().flatten() {
@@ -128,13 +131,13 @@ impl Server {
             let Ok((len, client)) = socket.recv_from(&mut buffer).await else { continue };
             let Some(query) = self.parse(&buffer[..len]) else { continue };
             match self.answer(&query) {
-                Ok(answer) => drop(socket.try_send_to(&self.reply(query, answer), client)),
+                Ok(answer) => drop(socket.try_send_to(&self.datagram(query, answer), client)),
                 Err(wait) => {
                     let (permit, server, socket) =
                         (permits.clone().acquire_owned().await, self.clone(), socket.clone());
                     spawn_local(async move {
                         let answer = server.look_up(wait).await;
-                        drop((socket.try_send_to(&server.reply(query, answer), client), permit));
+                        drop((socket.try_send_to(&server.datagram(query, answer), client), permit));
                     });
                 }
             }
@@ -162,11 +165,12 @@ impl Server {
                 let mut bytes = vec![0; stream.read_u16().await.ok()?.into()];
                 stream.read_exact(&mut bytes).await.ok()?;
                 let query = self.parse(&bytes)?;
-                let answer = match self.answer(&query) {
-                    Ok(answer) => answer,
-                    Err(wait) => self.look_up(wait).await,
-                };
-                let reply = self.reply(query, answer);
+                let answer =
+                    match self.take_truncated(&query).map_or_else(|| self.answer(&query), Ok) {
+                        Ok(answer) => answer,
+                        Err(wait) => self.look_up(wait).await,
+                    };
+                let reply = self.reply(query, answer).to_vec().unwrap_or_default();
                 stream
                     .write_all(&[&(reply.len() as u16).to_be_bytes(), &*reply].concat())
                     .await
@@ -225,7 +229,7 @@ impl Server {
     }
 
     /// No reply has an SOA record, so no client caches a negative one.
-    fn reply(&self, query: Message, answer: Answer) -> Vec<u8> {
+    fn reply(&self, query: Message, answer: Answer) -> Message {
         let mut reply = Message::response(query.metadata.id, OpCode::Query);
         reply.metadata.recursion_desired = query.metadata.recursion_desired;
         reply.metadata.recursion_available = true;
@@ -253,7 +257,28 @@ impl Server {
             Answer::Failure => ResponseCode::ServFail,
         };
         reply.queries = query.queries;
+        reply
+    }
+
+    /// One that is too large for the client tells it to ask over TCP, which then costs no second use.
+    fn datagram(&self, query: Message, answer: Answer) -> Vec<u8> {
+        let (room, mut reply) = (usize::from(query.max_payload()), self.reply(query, answer));
+        let whole = reply.to_vec().unwrap_or_default();
+        if whole.len() <= room {
+            return whole;
+        }
+        let mut truncated = self.truncated.borrow_mut();
+        truncated.truncate(AT_ONCE);
+        truncated.insert(0, (reply.clone(), std::time::Instant::now()));
+        (reply.answers, reply.metadata.truncation) = (Vec::new(), true);
         reply.to_vec().unwrap_or_default()
+    }
+
+    fn take_truncated(&self, query: &Message) -> Option<Answer> {
+        let mut truncated = self.truncated.borrow_mut();
+        truncated.retain(|(_, since)| since.elapsed() < IDLE);
+        let index = truncated.iter().position(|(reply, _)| reply.queries == query.queries)?;
+        Some(Answer::Records(truncated.remove(index).0.answers))
     }
 }
 

@@ -71,6 +71,13 @@ pub fn drop_privileges(account: Option<&Account>) -> io::Result<()> {
     Ok(())
 }
 
+/// The command gets `SIGTERM` when the calling thread ends.
+pub fn end_with_us(command: &mut std::process::Command) -> &mut std::process::Command {
+    let arrange = || Ok(nix::sys::prctl::set_pdeathsig(nix::sys::signal::Signal::SIGTERM)?);
+    // SAFETY: it makes one system call, and takes no lock.
+    unsafe { std::os::unix::process::CommandExt::pre_exec(command, arrange) }
+}
+
 /// Waits for `child`, and passes on each of the blocked `signals` that a process sends to us.
 /// Those from the terminal have reached it already. Returns its status as a shell would, or as it
 /// writes it to `early` before it exits.

@@ -14,7 +14,7 @@ pub use self::{event::*, fields::*, files::*, forbidden::*, net::*};
 pub use crate::word::Word;
 
 /// Raise this whenever the meaning of anything in a map changes.
-pub const LAYOUT: u64 = 2;
+pub const LAYOUT: u64 = 3;
 /// Session slots. The last one belongs to the start-up self-test.
 pub const SESSION_SLOTS: usize = 1024;
 /// Grant slots.

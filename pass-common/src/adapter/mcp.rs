@@ -10,7 +10,7 @@ use crate::{canonical::Digest, http::Request, pass::MAX_SIZE};
 /// They open a conversation, keep it up, or list what there is.
 const HOUSEKEEPING: &str = "initialize server/discover ping logging/setLevel completion/complete subscriptions/listen \
     tools/list prompts/list resources/list resources/templates/list resources/unsubscribe \
-    tasks/get tasks/list tasks/result tasks/cancel";
+    tasks/get tasks/list tasks/result tasks/update tasks/cancel";
 const MAX_TOOLS: usize = 2000;
 
 pub(super) fn decode_request(request: &Request, venue: &str) -> Result<Decoded, String> {
@@ -88,9 +88,15 @@ fn arguments(params: &Value) -> Result<Map<String, Value>, String> {
     Ok(arguments)
 }
 
-/// The digest of each tool in a server's reply, which is JSON or an event stream. It covers all
-/// that the model is told of the tool, its description included.
-pub fn schemas(reply: &str) -> Result<BTreeMap<String, Digest>, String> {
+/// Whether a server's reply holds a response. If not, one could follow on a stream that is not read.
+pub fn has_response(reply: &str) -> Result<bool, String> {
+    Ok(messages(reply)?
+        .iter()
+        .any(|message| message.get("result").or(message.get("error")).is_some()))
+}
+
+/// A server's reply is JSON or an event stream.
+fn messages(reply: &str) -> Result<Vec<Value>, String> {
     let reply = reply.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
     let data = |event: &str| {
         event.lines().filter_map(|line| line.strip_prefix("data:")).collect::<Vec<_>>().join("\n")
@@ -100,31 +106,37 @@ pub fn schemas(reply: &str) -> Result<BTreeMap<String, Digest>, String> {
     } else {
         reply.split("\n\n").map(data).collect()
     };
-    let mut schemas = BTreeMap::new();
+    let mut messages = Vec::new();
     for document in documents.iter().filter(|document| !document.trim().is_empty()) {
-        let messages = match serde_json::from_str(document)
+        match serde_json::from_str(document)
             .map_err(|_| "the server's list of tools is not JSON")?
         {
-            Value::Array(batch) => batch,
-            single => vec![single],
-        };
-        for tool in
-            messages.iter().filter_map(|message| message["result"]["tools"].as_array()).flatten()
+            Value::Array(batch) => messages.extend(batch),
+            single => messages.push(single),
+        }
+    }
+    Ok(messages)
+}
+
+/// The digest of each tool in a server's reply. It covers all that the model is told of the tool,
+/// its description included.
+pub fn schemas(reply: &str) -> Result<BTreeMap<String, Digest>, String> {
+    let (messages, mut schemas) = (messages(reply)?, BTreeMap::new());
+    for tool in
+        messages.iter().filter_map(|message| message["result"]["tools"].as_array()).flatten()
+    {
+        let mut tool = tool.as_object().cloned().unwrap_or_default();
+        tool.remove("_meta");
+        let name = tool.get("name").and_then(Value::as_str).filter(|name| name.len() <= 256);
+        let name = name.ok_or("the server lists a tool without a name of up to 256 bytes")?;
+        let digest =
+            Digest::of(serde_json_canonicalizer::to_vec(&tool).map_err(|error| error.to_string())?);
+        if schemas.insert(name.to_owned(), digest).is_some_and(|other| other != digest)
+            || schemas.len() > MAX_TOOLS
         {
-            let mut tool = tool.as_object().cloned().unwrap_or_default();
-            tool.remove("_meta");
-            let name = tool.get("name").and_then(Value::as_str).filter(|name| name.len() <= 256);
-            let name = name.ok_or("the server lists a tool without a name of up to 256 bytes")?;
-            let digest = Digest::of(
-                serde_json_canonicalizer::to_vec(&tool).map_err(|error| error.to_string())?,
-            );
-            if schemas.insert(name.to_owned(), digest).is_some_and(|other| other != digest)
-                || schemas.len() > MAX_TOOLS
-            {
-                return Err(format!(
-                    "the server lists one tool in two ways, or more than {MAX_TOOLS} tools"
-                ));
-            }
+            return Err(format!(
+                "the server lists one tool in two ways, or more than {MAX_TOOLS} tools"
+            ));
         }
     }
     Ok(schemas)

@@ -3,12 +3,36 @@
 /// They belong to one connection, or tell a server to act on another method, path or host than the
 /// one that was judged. None is ever passed on.
 pub fn is_never_forwarded(name: &str) -> bool {
-    const NAMES: &str = "connection keep-alive proxy-connection proxy-authorization transfer-encoding upgrade \
-        http2-settings expect host content-length forwarded x-forwarded-host x-forwarded-prefix x-forwarded-uri x-host \
-        x-http-method x-http-method-override x-method-override x-original-method x-original-uri x-original-url x-rewrite-url";
     // Some servers read an underscore as a dash.
-    let is_same = |known: &str| known.len() == name.len() && known == name.replace('_', "-");
-    NAMES.split_whitespace().any(is_same)
+    if name.contains('_') {
+        return is_never_forwarded(&name.replace('_', "-"));
+    }
+    matches!(
+        name,
+        "connection"
+            | "keep-alive"
+            | "proxy-connection"
+            | "proxy-authorization"
+            | "te"
+            | "transfer-encoding"
+            | "upgrade"
+            | "http2-settings"
+            | "expect"
+            | "host"
+            | "content-length"
+            | "forwarded"
+            | "x-forwarded-host"
+            | "x-forwarded-prefix"
+            | "x-forwarded-uri"
+            | "x-host"
+            | "x-http-method"
+            | "x-http-method-override"
+            | "x-method-override"
+            | "x-original-method"
+            | "x-original-uri"
+            | "x-original-url"
+            | "x-rewrite-url"
+    )
 }
 
 /// Whether servers look for a credential in it, and neither store nor show it.

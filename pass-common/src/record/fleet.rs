@@ -24,6 +24,8 @@ pub enum News {
         id: String,
         /// etcd has lost some of what it knew, so all is read and told again.
         afresh: bool,
+        /// If all is read again: the revision before which nothing was meant for this node's sessions.
+        since: i64,
     },
     Left,
     /// All that the fleet has published up to this revision of etcd's is in force.

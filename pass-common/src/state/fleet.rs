@@ -21,6 +21,8 @@ const FIRST_SHARE: u64 = 1024;
 pub struct Membership {
     pub id: String,
     pub applied: i64,
+    /// Amendments and epochs from before this revision are not for its sessions.
+    pub since: i64,
     /// By their keys.
     pub issuers: BTreeMap<String, TrustedKey>,
     /// Also the pots of which the fleet may count more as this node's than it has drawn.
@@ -105,7 +107,7 @@ impl State {
     pub(super) fn take_news(&mut self, news: &News) {
         match (news, &mut self.fleet) {
             (News::Left, fleet) => *fleet = None,
-            (News::Joined { id, afresh }, fleet) => {
+            (News::Joined { id, afresh, since }, fleet) => {
                 let fleet = fleet.get_or_insert_default();
                 if fleet.id != *id {
                     fleet.issuers.clear();
@@ -116,7 +118,7 @@ impl State {
                         days.keys().rev().take(1).map(|day| Pot { day: Some(*day), key: *key })
                     });
                     fleet.slices.extend(uses.chain(days).map(|pot| (pot, Slice::default())));
-                    (fleet.id, fleet.applied) = (id.clone(), 0);
+                    (fleet.id, fleet.applied, fleet.since) = (id.clone(), 0, *since);
                 }
                 fleet.slices.values_mut().for_each(|slice| *slice = Slice::default());
             }

@@ -163,4 +163,7 @@ fn a_tool_has_one_digest_however_it_is_listed() {
     assert_eq!(digest(format!("event: message\r\ndata: {lines}\r\n\r\n")), Ok(plain));
     assert_ne!(digest(list(&["b"]).to_string()).unwrap(), plain);
     assert!(digest(list(&["a", "b"]).to_string()).is_err());
+    let replies =
+        [list(&[]).to_string(), r#"data: {"error": {}}"#.into(), "id: 1\ndata:\n\n".into()];
+    assert_eq!(replies.map(|reply| mcp::has_response(&reply).unwrap()), [true, true, false]);
 }

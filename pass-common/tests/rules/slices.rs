@@ -45,7 +45,7 @@ impl Fleet {
     fn new() -> Self {
         let nodes = [(); NODES].map(|()| {
             let mut node = Node::under(&json!({"actions": "pay", "limits": {"daily": LIMIT}}));
-            note(&mut node, News::Joined { id: "fleet".into(), afresh: false });
+            note(&mut node, News::Joined { id: "fleet".into(), afresh: false, since: 0 });
             node
         });
         Self { nodes, held: Default::default(), pot: None, paid: 0 }
@@ -132,7 +132,7 @@ proptest! {
 #[test]
 fn a_kernel_grant_takes_a_shared_budget_bit_by_bit_and_gives_back_the_rest() {
     let mut node = Node::new();
-    note(&mut node, News::Joined { id: "fleet".into(), afresh: false });
+    note(&mut node, News::Joined { id: "fleet".into(), afresh: false, since: 0 });
     let mut pass = node.pass("p");
     (pass.budget.limit, pass.budget.aggregate_key) = (80, Some("team".into()));
     let grant: Handle = node.present(&pass).unwrap();

@@ -99,9 +99,18 @@ fn credentials_prices_and_issuers_hold_on_every_node() {
     other.present(&fleet.unbound(&format!("--net {server} --uses 5"))).ok();
     let mut probe = other.probe();
     probe.tcp(server.address, "issuer").unwrap();
-    fleet.everywhere(1, &format!("fleet distrust {}.pub.pem", fleet.key));
+    // Its node learns of the distrust only once the key is trusted again.
+    fleet.wires[2].cut();
+    fleet.nodes[1].cli(&format!("fleet distrust {}.pub.pem", fleet.key)).ok();
+    session.present(&fleet.unbound(&format!("--net {server}"))).blocked("UNTRUSTED_ISSUER");
+    fleet.nodes[1].cli(&format!("fleet trust {}.pub.pem --unbound", fleet.key)).ok();
+    fleet.etcd.compact();
+    fleet.wires[2].mend();
+    wait_until("it has caught up", || {
+        fleet.nodes[0].json("status")["nodes"][2]["behind"] == 0
+            && fleet.nodes[2].cli("health").code == 0
+    });
     assert_eq!(probe.tcp(server.address, "distrusted"), DENIED);
-    other.present(&fleet.unbound(&format!("--net {server}"))).blocked("UNTRUSTED_ISSUER");
     server.assert_received(&["credential", "issuer"]);
 }
 

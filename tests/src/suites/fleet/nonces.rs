@@ -2,9 +2,9 @@
 
 use std::thread;
 
-use pass_tests::{DENIED, Server, Test, guest, test, wait_until};
+use pass_tests::{DENIED, Node, Server, Test, guest, test, wait_until};
 
-use super::rig::{Fleet, LOCAL, commit, mandate, post, wait_for_contact};
+use super::rig::{Fleet, LOCAL, commit, mandate, post};
 
 pub fn tests() -> Vec<Test> {
     vec![
@@ -97,18 +97,30 @@ fn restored_etcd_admits_no_pass_twice() {
     let (mut fleet, server) = (Fleet::start(), Server::tcp(LOCAL));
     let [first, second, _] =
         fleet.sessions(&mandate(&format!("allow = {{ net = '{server}', onRequest = true }}")));
-    fleet.etcd.save_snapshot();
-    fleet.everywhere(0, "revoke --identity lost-with-the-rest");
-    let pass = fleet.unbound(&format!("--net {server} --ttl 30m"));
-    first.present(&pass).ok();
-    fleet.etcd.restore_snapshot();
-    assert!(fleet.etcd.keys("nonces/").is_empty());
+    // The daemons run on through one restore, and are stopped for the other.
+    for is_stopped in [false, true] {
+        fleet.etcd.save_snapshot();
+        let heard =
+            || fleet.etcd.control("get /pass-agent/nodes/ --prefix --print-value-only").stdout;
+        let before = heard();
+        wait_until("each node has reported since", || {
+            heard().lines().zip(before.lines()).all(|(now, then)| now != then)
+        });
+        let (pass, claims) =
+            (fleet.unbound(&format!("--net {server} --ttl 30m")), fleet.etcd.keys("nonces/"));
+        first.present(&pass).ok();
+        fleet.nodes.iter_mut().filter(|_| is_stopped).for_each(Node::stop);
+        fleet.etcd.restore_snapshot();
+        assert_eq!(fleet.etcd.keys("nonces/"), claims);
+        fleet.nodes.iter_mut().filter(|_| is_stopped).for_each(Node::start);
 
-    second.present(&pass).exits(3);
-    wait_until("a new pass is admitted", || {
-        second.present(&fleet.unbound(&format!("--net {server}"))).code == 0
-    });
-    fleet.nodes.iter().for_each(|node| wait_for_contact(node, true));
-    second.present(&pass).blocked("NONCE_REPLAYED");
-    fleet.everywhere(1, "revoke --identity nobody-at-all");
+        second.present(&pass).exits(3);
+        wait_until("all have joined anew", || {
+            fleet.nodes[1].json("revoke --identity nobody-at-all")["nodes"]["confirmed"][2] == "c"
+        });
+        wait_until("a new pass is admitted", || {
+            second.present(&fleet.unbound(&format!("--net {server}"))).code == 0
+        });
+        second.present(&pass).blocked("NONCE_REPLAYED");
+    }
 }

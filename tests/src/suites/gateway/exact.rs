@@ -21,6 +21,7 @@ pub fn tests() -> Vec<Test> {
         test(request_is_delivered_once_however_it_is_repeated).on_any_kernel(),
         test(every_one_of_many_exact_passes_is_delivered).on_any_kernel(),
         test(restart_keeps_an_unused_pass_and_a_spent_one).on_any_kernel(),
+        test(large_answer_is_truncated_and_comes_over_tcp_for_the_same_use).on_any_kernel(),
         test(only_the_granted_query_reaches_the_resolver).on_any_kernel(),
         test(only_an_approval_delivers_and_just_once).on_any_kernel(),
         test(pass_that_has_ended_delivers_nothing).on_any_kernel(),
@@ -175,6 +176,27 @@ fn only_the_granted_query_reaches_the_resolver() {
     assert_eq!(ask("HOST", dns::A).as_ref(), Some(&lab.rig.address));
     assert_eq!(ask("HOST", dns::A), None);
     assert_eq!(dns::count(&lab.rig.label), 1);
+    assert_eq!(agent.session.receipts().committed().with("operation", "query").count(), 1);
+}
+
+fn large_answer_is_truncated_and_comes_over_tcp_for_the_same_use() {
+    let lab = Lab::new();
+    let (agent, _) = lab.with_pass("--dns 'A HOST'");
+    let addresses: Vec<_> = (1..=50).map(|last| [192, 0, 2, last].into()).collect();
+    dns::publish(&lab.spell("HOST"), &addresses);
+    let query = dns::query(&lab.spell("HOST"), dns::A);
+    let ask = |transport: &str, message: &[u8]| {
+        let (file, server) = (guest::file(message), dns::UPSTREAM);
+        let script = format!(
+            "exec 3<>/dev/{transport}/{server}/53; cat {file} >&3; dd bs=4096 count=1 status=none <&3 >{file}"
+        );
+        lab.script(&agent, &script).reply().ok();
+        fs::read(file).unwrap()
+    };
+    let short = ask("udp", &query);
+    assert_eq!((short[2] & 2, short[7], short.len()), (2, 0, query.len()));
+    let whole = ask("tcp", &[&[0, query.len() as u8], &query[..]].concat());
+    assert_eq!((whole[4] & 2, whole[9]), (0, 50));
     assert_eq!(agent.session.receipts().committed().with("operation", "query").count(), 1);
 }
 

@@ -161,6 +161,15 @@ impl Origin {
                 });
                 reply.body(Events(receiver).boxed())
             }
+            "/cookies" => {
+                let count = head.uri.query().unwrap().parse().unwrap();
+                (0..count)
+                    .fold(reply, |reply, number: u32| {
+                        reply.header("set-cookie", format!("{number:0200}=1"))
+                    })
+                    .body(whole(b"baked"))
+            }
+            "/coded" => reply.header("transfer-encoding", "gzip, chunked").body(whole(b"hidden")),
             "/echo" => {
                 let given = &head.headers["authorization"];
                 reply.header("x-given", given).body(whole(given.as_bytes()))

@@ -12,6 +12,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         test(secret_reaches_authorised_requests_and_nothing_else).on_any_kernel(),
         test(installed_secret_outlasts_a_restart).on_any_kernel(),
+        test(offers_are_declined_and_large_reply_heads_pass).on_any_kernel(),
     ]
 }
 
@@ -68,4 +69,21 @@ fn installed_secret_outlasts_a_restart() {
         .cli(&format!("session update {} --mandate {without}", agent.session.name))
         .fails()
         .warns("secrets");
+}
+
+/// A transfer coding would carry an echoed secret past the mask.
+fn offers_are_declined_and_large_reply_heads_pass() {
+    for protocol in ["h2", "http/1.1"] {
+        let lab = Lab::speaking(&[protocol]);
+        let agent = lab.under("allow = { http = 'GET https://HOST/*' }");
+        let offers =
+            "--http1.1 -H 'Connection: upgrade' -H 'Upgrade: TLS/1.2' -H 'TE: gzip, trailers'";
+        assert_eq!(lab.curl(&agent, &format!("{offers} https://HOST/cookies?300")), "baked");
+        let headers = &lab.origin.seen()[0].headers;
+        assert!(headers["te"] == "trailers" && !headers.contains_key("upgrade"), "{headers:?}");
+        assert!(!lab.curl(&agent, "https://HOST/cookies?3000").contains("baked"));
+        assert!(
+            protocol == "h2" || lab.curl(&agent, "https://HOST/coded").contains("transfer coding")
+        );
+    }
 }
