@@ -5,13 +5,16 @@ use std::process::Command;
 
 use anyhow::Result;
 
+use crate::build::QUICK;
 use crate::host::{self, Run, cargo};
 use crate::setup::python;
 
 pub fn run() -> Result<()> {
     cargo("fmt --all --check").run()?;
-    cargo("check --workspace --all-targets --locked").run()?;
-    cargo("clippy --workspace --all-targets --features pass-bench/biscuit -- -D warnings").run()?;
+    // In the tests' profile, whose macros and build scripts are then built once for both.
+    let all = format!("--workspace --all-targets --release {QUICK}");
+    cargo(&format!("check {all} --locked")).run()?;
+    cargo(&format!("clippy {all} --features pass-bench/biscuit -- -D warnings")).run()?;
     cargo("clippy -p pass-ebpf --target bpfel-unknown-none -Zbuild-std=core --profile bpf")
         .env("RUSTC_BOOTSTRAP", "1")
         .arg("--target-dir")

@@ -163,8 +163,10 @@ pub fn run(tests: &[Test], agent: &str, names: &[&str], phase: Phase) -> ExitCod
     guest::prepare(agent);
     let (alone, together): (Vec<_>, Vec<_>) =
         names.iter().map(|name| find(tests, name)).partition(|test| test.alone);
-    let failed = AtomicBool::new(false);
-    for (batch, workers) in [(together, WORKERS), (alone, 1)] {
+    // Natively, most of a test is waiting.
+    let (failed, workers) =
+        (AtomicBool::new(false), if guest::is_sandbox() { 2 * WORKERS } else { WORKERS });
+    for (batch, workers) in [(together, workers), (alone, 1)] {
         let queue = Mutex::new(batch.into_iter());
         let next = || queue.lock().unwrap().next();
         thread::scope(|scope| {

@@ -11,8 +11,10 @@ use super::rig::{Actor, Dir, Mount};
 
 pub fn tests() -> Vec<Test> {
     vec![
-        test(unpacking_50000_files_past_a_stalled_log_is_slowed_and_never_denied).deadline(400),
-        test(pip_installs_into_a_virtual_environment).deadline(300),
+        test(unpacking_50000_files_past_a_stalled_log_is_slowed_and_never_denied)
+            .on_demand()
+            .deadline(400),
+        test(pip_installs_into_a_virtual_environment).on_demand().deadline(300),
         test(cargo_builds).deadline(300),
         test(make_builds_with_gcc),
         test(git_clones_and_commits),

@@ -19,5 +19,5 @@ pub fn tests() -> Vec<Test> {
         commands::tests(),
         evidence::tests(),
     ];
-    all.into_iter().flatten().map(|test| test.on_any_kernel().alone().deadline(900)).collect()
+    all.into_iter().flatten().map(|test| test.on_any_kernel().deadline(900)).collect()
 }

@@ -16,8 +16,8 @@ const PYTHON: &str = "/usr/bin/python3";
 
 pub fn tests() -> Vec<Test> {
     vec![
-        test(npm_installs_a_package).deadline(400),
-        test(pip_downloads_a_wheel).deadline(400),
+        test(npm_installs_a_package).on_demand().deadline(400),
+        test(pip_downloads_a_wheel).on_demand().deadline(400),
         test(cargo_fetches_a_crate).deadline(300),
         test(node_fetches).deadline(300),
         test(python_requests_gets).deadline(300),

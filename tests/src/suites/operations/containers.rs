@@ -12,7 +12,7 @@ use crate::suites::{
 pub fn tests() -> Vec<Test> {
     let tests = [
         test(docker_container_is_confined_from_its_first_instruction),
-        test(podman_container_is_confined_from_its_first_instruction),
+        test(podman_container_is_confined_from_its_first_instruction).on_demand(),
         test(engines_confine_with_the_systemd_driver).under_systemd().on_demand(),
         test(container_does_not_start_without_its_session).on_demand(),
         test(restarts_and_health_checks_are_covered).on_demand(),

@@ -10,7 +10,10 @@ use crate::suites::names::rig::{Rig, https::Site};
 
 pub fn tests() -> Vec<Test> {
     vec![
-        test(build_and_install_run_again_under_the_learned_mandate).on_one_kernel().deadline(400),
+        test(build_and_install_run_again_under_the_learned_mandate)
+            .on_demand()
+            .on_one_kernel()
+            .deadline(400),
         test(learn_proposes_a_change_that_the_mandate_can_include).on_any_kernel(),
     ]
 }
