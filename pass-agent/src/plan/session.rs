@@ -142,7 +142,12 @@ impl Planner {
         let names_programs = grants.iter().any(|request| matches!(request.grant, Action::Exec(_)));
         let policy =
             self.compile(&footing, mandate.clone().unwrap_or_else(from_flags), names_programs)?;
-        let mut plan = self.plan_mandate(&footing, policy)?;
+        // A rule that is overruled is left out in silence, and a flag must not be.
+let is_prohibited = |flag: &&GrantRequest| policy.matches(&flag.grant).any(|found| found.effect == Effect::Prohibit);
+if let Some(flag) = grants.iter().filter(|_| mandate.is_none()).find(is_prohibited) {
+anyhow::bail!("the group's ceiling prohibits {}; leave it out, or ask the administrator", flag.grant);
+}
+let mut plan = self.plan_mandate(&footing, policy)?;
 
         let flags = grants.iter().map(|request| request.grant.clone());
         plan.inspected =
