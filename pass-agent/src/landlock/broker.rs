@@ -71,7 +71,9 @@ impl Broker {
     fn work(self: Arc<Self>) -> Result<()> {
         loop {
             let call = match self.listener.receive() {
-                Err(Error::ENOENT | Error::EINTR) => continue,
+                // The command has ended. Asking again would spin, and returning would say that it was stopped.
+Err(Error::ENOENT) if self.listener.is_deserted() => loop { std::thread::park() },
+Err(Error::ENOENT | Error::EINTR) => continue,
                 call => call?,
             };
             let answer = match call.number {

@@ -1,5 +1,6 @@
 //! The receipt log on disk: a directory of segments, and the signed head beside them.
 
+mod ahead;
 mod index;
 mod reader;
 mod retention;

@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context as _, Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::{OPEN, index::Index, inflated, segment_file, segment_path, segments};
+use super::{OPEN, ahead::ReadAhead, index::Index, inflated, segment_file, segment_path, segments};
 
 /// Far above the largest snapshot that the limits allow.
 const MAX_LINE: u64 = 1 << 30;
@@ -197,7 +197,8 @@ impl Segment {
         progress: &ProgressBar,
     ) -> io::Result<Self> {
         let plain = (!is_compressed).then(|| file.try_clone()).transpose()?;
-        let source = inflated(progress.wrap_read(file), is_compressed);
+        let mut source = inflated(progress.wrap_read(file), is_compressed);
+if is_compressed { source = Box::new(ReadAhead::new(source)?); }
         Ok(Self { start, lines: BufReader::with_capacity(BUFFER, source), plain, whole_len: 0 })
     }
 

@@ -62,6 +62,13 @@ impl Listener {
         Ok(Call { id, thread: first_half(thread), number: first_half(number).into(), arguments })
     }
 
+    /// Whether no process has the filter any more.
+    pub fn is_deserted(&self) -> bool {
+        use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+        let source = PollFd::new(std::os::fd::AsFd::as_fd(&self.0), PollFlags::empty());
+        poll(&mut [source], PollTimeout::ZERO) == Ok(1)
+    }
+
     pub fn answer(&self, call: &Call, answer: Answer) {
         let (error, flags) = match answer {
             Answer::Done(result) => (result.err().map_or(0, |error| -(error as i32)), 0),

@@ -14,7 +14,7 @@ const WORKERS: usize = 2;
 
 /// A test and what it needs.
 pub struct Test {
-    name: &'static str,
+    pub name: &'static str,
     body: Box<dyn Fn() + Sync>,
     boot: Boot,
     deadline: Duration,
