@@ -30,8 +30,8 @@ pub enum Work {
     Open,
     /// From the order to the server's last byte, on an open connection.
     Transfer(Order),
-    /// Gives one datagram socket `count` new destinations, each a commit. The one sample is all of it.
-    Redirect,
+    /// Sends `count` datagrams to new destinations on loopback, each a commit. The one sample is all of it.
+    Scatter,
     /// Sends until that fails.
     Flood,
     /// `getaddrinfo`.
@@ -54,7 +54,7 @@ impl Job {
         let order = match self.work {
             Work::Lookup => return repeat(self.count, || self.look_up()),
             Work::Query => return repeat(self.count, || self.query()),
-            Work::Redirect => return repeat(1, || self.redirect()),
+            Work::Scatter => return repeat(1, || self.scatter()),
             Work::Flood => {
                 let mut stream = self.open(self.look_up()?, None)?;
                 loop {
@@ -69,7 +69,7 @@ impl Job {
         let hello = (self.port == TLS_PORT).then(|| client_hello(&self.host));
         let sample = |_| {
             let (opening, mut stream) = time(|| self.open(address, hello.as_deref()))?;
-            let (transfer, ()) = time(|| transfer(&mut stream, order))?;
+            let (transfer, ()) = time(|| transfer(&mut stream, order, hello.is_some()))?;
             // Once the server has closed, it is ready for the next connection.
             ensure!(stream.read(&mut [0])? == 0, "the server sent too much");
             Ok(if matches!(self.work, Work::Open) { opening } else { transfer })
@@ -81,12 +81,12 @@ impl Job {
         (&*self.host, self.port).to_socket_addrs()?.next().context("the name has no address")
     }
 
-    fn redirect(&self) -> Result<()> {
-        let (socket, first) = (UdpSocket::bind("0.0.0.0:0")?, self.look_up()?);
-        let ports = [first.port(), first.port() + 1].into_iter().cycle().take(self.count);
-        Ok(ports
-            .map(|port| SocketAddr::new(first.ip(), port))
-            .try_for_each(|to| socket.connect(to))?)
+    fn scatter(&self) -> Result<()> {
+        let socket = UdpSocket::bind("127.0.0.1:0")?;
+        // More than a socket remembers.
+        let addresses =
+            (1..=200).cycle().map(|last| SocketAddr::from(([127, 0, 0, last], self.port)));
+        Ok(addresses.take(self.count).try_for_each(|to| socket.send_to(&[0], to).map(drop))?)
     }
 
     fn query(&self) -> Result<()> {
@@ -126,8 +126,8 @@ impl Job {
     }
 }
 
-fn transfer(stream: &mut BufReader<File>, order: Order) -> std::io::Result<()> {
-    stream.get_mut().write_all(&order.record())?;
+fn transfer(stream: &mut BufReader<File>, order: Order, is_tls: bool) -> std::io::Result<()> {
+    stream.get_mut().write_all(&order.record(is_tls))?;
     server::send_chunks(stream.get_mut(), order.up)?;
     server::receive_chunks(stream, order.down)?;
     stream.read_exact(&mut [0])

@@ -10,7 +10,7 @@ use super::{
     Bench,
     api::Api,
     client::{self, Work},
-    server::{GRANTED, PLAIN_PORT},
+    server::PLAIN_PORT,
 };
 use crate::{
     host,
@@ -23,10 +23,11 @@ const HASHING: &str = "SHA-256 of its lines";
 
 /// At a usual size, and at ten times that.
 pub fn receipts(bench: &Bench) -> Result<()> {
-    let (node, address) = (bench.another_node("log", "")?, GRANTED.address);
-    let grants =
-        format!("--net udp://{address}:{PLAIN_PORT} --net udp://{address}:{}", PLAIN_PORT + 1);
-    let mut worker = bench.confined_by(&node, "log", &grants)?;
+    let node = bench.another_node("log", "")?;
+    // It never reads, and spares each datagram an ICMP error.
+    let _sink = std::net::UdpSocket::bind(("0.0.0.0", PLAIN_PORT))?;
+    let mut worker =
+        bench.confined_by(&node, "log", &format!("--net udp://127.0.0.0/24:{PLAIN_PORT}"))?;
     let mut api = Api::connect(&node, "log")?;
     let verify = || {
         anyhow::Ok(serde_json::from_str::<Value>(&host::output(
@@ -37,7 +38,7 @@ pub fn receipts(bench: &Bench) -> Result<()> {
         let before = verify()?["receipts"].as_u64().unwrap_or(0);
         node.forget_peak_memory()?;
         let (seconds, _) = time(|| {
-            worker.run(&Job::Net(client::Job::new(Work::Redirect, count, address, PLAIN_PORT)))?;
+            worker.run(&Job::Net(client::Job::new(Work::Scatter, count, "", PLAIN_PORT)))?;
             api.post("/v1/log/sync", "null")
         })?;
         let summary = verify()?;

@@ -4,7 +4,6 @@ use std::{
     fs,
     io::{BufRead as _, BufReader, Write as _},
     os::unix::{fs::chown, process::CommandExt as _},
-    path::Path,
     process::{Child, ChildStdout, Command, Stdio},
 };
 
@@ -72,8 +71,9 @@ impl<'a> Field<'a> {
     fn new(bench: &'a Bench, name: &str) -> Result<Self> {
         // Sandlock is timed inside a warm Python, so it alone pays for no process of its own.
         const SERVE: &str = "
-import json, os, sys, time, sandlock
-os.setgroups([]); os.setgid(65534); os.setuid(65534)
+import ctypes, json, os, sys, time, sandlock
+os.setgroups([]); os.setgid(65534); os.setuid(65534); os.environ['PATH'] = sys.argv[2]
+ctypes.CDLL(None).prctl(4, 1)  # PR_SET_DUMPABLE, which setuid has cleared
 paths = list(filter(os.path.exists, ['/usr', '/lib', '/lib64', '/bin', '/etc']))
 for line in sys.stdin:
     start = time.perf_counter()
@@ -85,18 +85,10 @@ for line in sys.stdin:
             fs::create_dir(directory)?;
             chown(directory, Some(NOBODY), Some(NOBODY))?;
         }
-        let package = format!("{}/{name}-sandlock", bench.lab.dir().display());
-        let installed = bench.args.sandlock.as_ref().context("Sandlock is not installed")?;
-        host::output(
-            Command::new("cp").args(["-r", "--no-preserve=mode"]).arg(installed).arg(&package),
-        )?;
-        let mut python = peers::python(Path::new(&package), SERVE);
-        let mut sandlock = python
-            .arg(&tree)
-            .env("PATH", PATH)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .spawn()?;
+        let package = bench.args.sandlock.as_ref().context("Sandlock is not installed")?;
+        let mut python = peers::python(package, SERVE);
+        let mut sandlock =
+            python.args([&tree, PATH]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let times = BufReader::new(sandlock.stdout.take().expect("it is piped"));
         let mut field = Self { bench, tree: tree.clone(), sandlock, times };
         for (row, name) in ROWS.iter().enumerate().rev() {

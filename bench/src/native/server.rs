@@ -51,8 +51,9 @@ impl Order {
         (u64::from(self.up) + u64::from(self.down)) * CHUNK as u64
     }
 
-    pub fn record(self) -> Vec<u8> {
-        record(APPLICATION_DATA, &[self.up, self.down])
+    /// A stream to a name that starts like TLS must start with a hello.
+    pub fn record(self, is_tls: bool) -> Vec<u8> {
+        record(if is_tls { APPLICATION_DATA } else { 0 }, &[self.up, self.down])
     }
 }
 

@@ -72,8 +72,10 @@ impl Broker {
         loop {
             let call = match self.listener.receive() {
                 // The command has ended. Asking again would spin, and returning would say that it was stopped.
-Err(Error::ENOENT) if self.listener.is_deserted() => loop { std::thread::park() },
-Err(Error::ENOENT | Error::EINTR) => continue,
+                Err(Error::ENOENT) if self.listener.is_deserted() => loop {
+                    std::thread::park()
+                },
+                Err(Error::ENOENT | Error::EINTR) => continue,
                 call => call?,
             };
             let answer = match call.number {

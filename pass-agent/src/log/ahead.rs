@@ -53,7 +53,8 @@ mod tests {
     fn all_bytes_come_in_order_and_then_the_error() {
         let bytes: Vec<u8> = (0..700_001_u32).map(|number| (number % 251) as u8).collect();
         let broken = flate2::read::GzDecoder::new(&b"this is not compressed"[..]);
-        let (mut ahead, mut read) = (ReadAhead::new(io::Cursor::new(bytes.clone()).chain(broken)).unwrap(), Vec::new());
+        let (mut ahead, mut read) =
+            (ReadAhead::new(io::Cursor::new(bytes.clone()).chain(broken)).unwrap(), Vec::new());
         assert!(ahead.read_to_end(&mut read).is_err() && read == bytes);
     }
 }

@@ -198,7 +198,9 @@ impl Segment {
     ) -> io::Result<Self> {
         let plain = (!is_compressed).then(|| file.try_clone()).transpose()?;
         let mut source = inflated(progress.wrap_read(file), is_compressed);
-if is_compressed { source = Box::new(ReadAhead::new(source)?); }
+        if is_compressed {
+            source = Box::new(ReadAhead::new(source)?);
+        }
         Ok(Self { start, lines: BufReader::with_capacity(BUFFER, source), plain, whole_len: 0 })
     }
 

@@ -143,11 +143,16 @@ impl Planner {
         let policy =
             self.compile(&footing, mandate.clone().unwrap_or_else(from_flags), names_programs)?;
         // A rule that is overruled is left out in silence, and a flag must not be.
-let is_prohibited = |flag: &&GrantRequest| policy.matches(&flag.grant).any(|found| found.effect == Effect::Prohibit);
-if let Some(flag) = grants.iter().filter(|_| mandate.is_none()).find(is_prohibited) {
-anyhow::bail!("the group's ceiling prohibits {}; leave it out, or ask the administrator", flag.grant);
-}
-let mut plan = self.plan_mandate(&footing, policy)?;
+        let is_prohibited = |flag: &&GrantRequest| {
+            policy.matches(&flag.grant).any(|found| found.effect == Effect::Prohibit)
+        };
+        if let Some(flag) = grants.iter().filter(|_| mandate.is_none()).find(is_prohibited) {
+            anyhow::bail!(
+                "the group's ceiling prohibits {}; leave it out, or ask the administrator",
+                flag.grant
+            );
+        }
+        let mut plan = self.plan_mandate(&footing, policy)?;
 
         let flags = grants.iter().map(|request| request.grant.clone());
         plan.inspected =
