@@ -65,8 +65,8 @@ pub fn listener(channel: BorrowedFd) -> Result<Option<OwnedFd>> {
         MsgFlags::MSG_CMSG_CLOEXEC,
     )?;
     Ok(match message.cmsgs()?.next() {
-        // SAFETY: the kernel has just made the descriptor, and nothing else owns it.
         Some(ControlMessageOwned::ScmRights(rights)) => {
+            // SAFETY: the kernel has just made the descriptor, and nothing else owns it.
             rights.first().map(|fd| unsafe { OwnedFd::from_raw_fd(*fd) })
         }
         _ => None,

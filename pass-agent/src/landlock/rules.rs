@@ -111,10 +111,8 @@ fn close_inherited() -> io::Result<()> {
             number.filter(|_| !entry.path().metadata().is_ok_and(|file| file.file_type().is_fifo()))
         {
             // SAFETY: it is open, since this process has one thread and has just listed it.
-            fcntl(
-                unsafe { BorrowedFd::borrow_raw(number) },
-                FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC),
-            )?;
+            let inherited = unsafe { BorrowedFd::borrow_raw(number) };
+            fcntl(inherited, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC))?;
         }
     }
     Ok(())
