@@ -2,17 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de::Error as _};
 use serde_json::{Map, Value};
 
 use crate::{
+    canonical::Json,
     mandate::names::climbs,
     spelling::{fold, text_of},
 };
 
 /// By name. The name `*` stands for all others.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(from = "Map<String, Value>", into = "Map<String, Value>")]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(into = "Map<String, Value>")]
 pub struct Fields(BTreeMap<String, Wanted>);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -110,6 +111,16 @@ impl Wanted {
                 }
             }
         }
+    }
+}
+
+/// Takes only what can be hashed where a request's canonical action has it, two levels down.
+impl<'de> Deserialize<'de> for Fields {
+    fn deserialize<D: Deserializer<'de>>(reader: D) -> Result<Self, D::Error> {
+        let members = Map::deserialize(reader)?;
+        let placed = serde_json::to_string(&[[&members]]).map_err(D::Error::custom)?;
+        Json::parse(&placed).map_err(D::Error::custom)?;
+        Ok(members.into())
     }
 }
 
