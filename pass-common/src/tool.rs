@@ -42,14 +42,18 @@ pub struct Worth {
 
 impl ToolAction {
     pub fn parse(text: &str) -> Result<Self, String> {
-        if text.len() > MAX_SIZE / 2 {
-            return Err(
-                "an action may not be larger than 32 KiB; name large content by its hash".into()
-            );
-        }
+        let check_size = |len: usize| {
+            (len <= MAX_SIZE / 2)
+                .then_some(())
+                .ok_or("an action may not be larger than 32 KiB; name large content by its hash")
+        };
+        check_size(text.len())?;
         match Json::parse(text.trim_start_matches('\u{feff}')) {
             Ok(object @ Json::Object(_)) => {
-                Ok(Self(String::from_utf8_lossy(&object.canonical()).into()))
+                // `1e15` grows in this form, and it is the one that is read back from the log.
+                let canonical = object.canonical();
+                check_size(canonical.len())?;
+                Ok(Self(String::from_utf8_lossy(&canonical).into()))
             }
             Ok(_) => {
                 Err(r#"an action is a JSON object, such as {"action": "refund", "value": 20}"#
