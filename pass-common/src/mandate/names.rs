@@ -1,6 +1,10 @@
 //! The assets or venues that a rule lists.
 
-use std::{collections::BTreeSet, fmt};
+use std::{
+    collections::BTreeSet,
+    fmt,
+    ops::Bound::{Included, Unbounded},
+};
 
 use serde::{Deserialize, Serialize, Serializer};
 
@@ -57,8 +61,18 @@ impl Names {
 
 impl Sets {
     fn has_start_of(&self, name: &str) -> bool {
-        let ends = name.char_indices().map(|(index, _)| index).chain([name.len()]);
-        !self.starts.is_empty() && ends.take(512).any(|end| self.starts.contains(&name[..end]))
+        let mut rest = name;
+        // Any start of `rest` sorts no later than `nearest`, and so is also a start of that.
+        while let Some(nearest) =
+            self.starts.range::<str, _>((Unbounded, Included(rest))).next_back()
+        {
+            if rest.starts_with(nearest) {
+                return true;
+            }
+            let shared = rest.chars().zip(nearest.chars()).take_while(|(own, other)| own == other);
+            rest = &rest[..shared.map(|(own, _)| own.len_utf8()).sum()];
+        }
+        false
     }
 }
 
@@ -87,5 +101,20 @@ impl fmt::Debug for Names {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Sets { exact, starts } = &self.written;
         f.debug_struct("Names").field("exact", exact).field("starts", starts).finish()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, prelude::*};
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn a_start_is_found_among_any_others(starts in vec("[abé]{0,4}", 0..12), name in "[abé]{0,6}") {
+            let names = Names::from(List(starts.iter().map(|start| format!("{start}*")).collect()));
+            prop_assert_eq!(names.contains(&name), starts.iter().any(|start| name.starts_with(start)));
+        }
     }
 }
