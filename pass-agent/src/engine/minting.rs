@@ -10,7 +10,7 @@ use pass_common::{
     action::Action,
     decision::{self, Allowance, Now, Question, Role},
     http::Origin,
-    pass::{BY_OPERATOR, BY_REVIEW, Binding, Pass, SignedPass, Terms, Validity},
+    pass::{BY_OPERATOR, BY_REVIEW, Binding, MAX_SIZE, Pass, SignedPass, Terms, Validity},
     reason::{Reason, Refusal},
     review::{Decision, Review},
     spelling::fold,
@@ -200,6 +200,11 @@ impl Engine {
     ) -> Result<Step, Refusal> {
         self.require_contact()?;
         let (action, now) = (&request.grant, sys::now());
+        // No pass could hold it, and a review item would keep it in memory for nothing.
+        Reason::InvalidExecutionContext.when(
+            !serde_json::to_vec(action).is_ok_and(|json| json.len() <= MAX_SIZE),
+            || "an action may not be larger than a pass, which is 64 KiB",
+        )?;
         let insight = match &plan {
             Some(Ok(plan)) => plan.insight,
             _ => insight.map_err(|why| Reason::InvalidExecutionContext.because(why))?,
