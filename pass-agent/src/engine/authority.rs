@@ -1,13 +1,18 @@
 //! What a session's passes rest on: its mandate and state, credentials, prices and trusted keys.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context as _, Result, ensure};
 use jiff::Timestamp;
 use pass_common::{
     abi::Handle,
     action::Action,
+    canonical::Json,
     mandate::Policy,
+    pass,
     path::Program,
     record::{
         Attachment, Change, HeldCredential, Mode, Price, Record, Resumption, Revoked,
@@ -17,6 +22,7 @@ use pass_common::{
     statement::{Credential, PublicKey, Statement},
     verifier::{Issuer, Trust, Verifier},
 };
+use serde_json::Value;
 
 use super::Engine;
 use crate::{
@@ -80,10 +86,7 @@ impl Engine {
             "under --landlock a session's mandate is fixed as it opens; start it again with the new one"
         );
         if update != Update::default() {
-            ensure!(
-                serde_json::to_vec(&update)?.len() <= 16 << 10,
-                "an update may not be larger than 16 KiB; state large values by their hashes"
-            );
+            check_update(&update, &session.opening.predicates)?;
             if session.drift_from(&update).is_some() {
                 self.end_generation(handle);
             }
@@ -159,7 +162,7 @@ impl Engine {
     /// For one that the fleet's other nodes are to rely on too.
     pub fn add_shared_credential(&mut self, signed: Statement) -> Result<CredentialView> {
         ensure!(
-            signed.key_id != pass_common::pass::key_id(&self.key.verifying_key()),
+            signed.key_id != pass::key_id(&self.key.verifying_key()),
             "no other node of the fleet trusts this node's own key; issue the credential with --key"
         );
         self.add_credential(signed)
@@ -338,6 +341,22 @@ impl Engine {
             status: status.into(),
         }
     }
+}
+
+/// Predicates go into each of the session's passes, and deeper still into snapshots of the log.
+fn check_update(update: &Update, predicates: &BTreeMap<String, Value>) -> Result<()> {
+    let text = serde_json::to_string(update)?;
+    ensure!(
+        text.len() <= 16 << 10,
+        "an update may not be larger than 16 KiB; state large values by their hashes"
+    );
+    Json::parse(&text).context("no pass could hold this update")?;
+    let merged: BTreeMap<_, _> = predicates.iter().chain(&update.predicates).collect();
+    ensure!(
+        serde_json::to_vec(&merged)?.len() <= pass::MAX_SIZE,
+        "a session's predicates may not add up to more than 64 KiB; state large values by their hashes"
+    );
+    Ok(())
 }
 
 pub fn check_price(price: &Price) -> Result<()> {
