@@ -23,6 +23,8 @@ use crate::protocol::{self, Calls, Failure, Listing, OutcomeReport, Verdict};
 
 /// The longest line of a server's.
 const MAX_REPLY: usize = 64 << 20;
+/// So many fit into a session's request, even with the longest names and every byte escaped.
+const TOOLS_A_CALL: usize = 150;
 
 /// Run an MCP server over stdio, and pass on only the calls that the session may make
 #[derive(Args)]
@@ -131,8 +133,15 @@ impl Wrapper {
     }
 
     fn note_tools(&self, line: &str) -> Result<()> {
-        let schemas = mcp::schemas(line).map_err(|why| anyhow!(why))?;
-        self.post(protocol::TOOLS, &Listing { adapter: self.wrap.adapter.clone(), schemas })
+        let mut rest = mcp::schemas(line).map_err(|why| anyhow!(why))?.into_iter();
+        loop {
+            let (adapter, schemas) =
+                (self.wrap.adapter.clone(), rest.by_ref().take(TOOLS_A_CALL).collect());
+            self.post::<()>(protocol::TOOLS, &Listing { adapter, schemas })?;
+            if rest.len() == 0 {
+                return Ok(());
+            }
+        }
     }
 
     /// On a new connection, because calls can be hours and a restart of the daemon apart.

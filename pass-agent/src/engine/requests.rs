@@ -215,7 +215,8 @@ impl Engine {
         let news = schemas.into_iter().filter(|(tool, digest)| latest(tool) != Some(*digest));
         let tool_schemas: BTreeMap<_, _> =
             news.map(|(tool, digest)| (tool, digest.to_string())).collect();
-        let has_room = session.seen_schemas.len() + tool_schemas.len() <= MAX_SCHEMAS;
+        let unknown = tool_schemas.keys().filter(|tool| latest(tool).is_none()).count();
+        let has_room = session.seen_schemas.len() + unknown <= MAX_SCHEMAS;
         ensure!(
             has_room && tool_schemas.keys().all(|tool| tool.len() <= 256),
             "a session can know {MAX_SCHEMAS} tools, with names of up to 256 bytes"
