@@ -83,10 +83,13 @@ async fn converse(
         )
     };
     let mut server = http1::Builder::new();
-    server.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(64 << 10);
+    server.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(MAX_HEAD);
+    // A read can take the buffer past its size.
+    server.max_header_size(MAX_HEAD);
     let _ = server.serve_connection(TokioIo::new(stream), service_fn(respond)).await;
 }
 
+const MAX_HEAD: usize = 64 << 10;
 const PATIENCE: std::time::Duration = std::time::Duration::from_mins(1);
 
 /// Stops reading once the body is past `limit`. A pass that large still gets its reason code.
