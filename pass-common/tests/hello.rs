@@ -234,6 +234,12 @@ fn large_hello_with_ech_and_grease_gives_its_outer_name() {
 }
 
 #[test]
+fn a_record_has_18432_bytes_at_most() {
+    let after_hello = |len| scan(&[hello_record(NAME), record(23, &vec![0; len])].concat()).step;
+    assert_eq!([18_432, 18_433].map(after_hello), [Done, Refuse(Malformed)]);
+}
+
+#[test]
 fn bad_hello_is_refused_before_a_second_name_in_either_position() {
     let cases = [
         (message(&[]), NoName),

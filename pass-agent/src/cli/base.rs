@@ -137,3 +137,29 @@ fn with_interpreters(command: &OsStr) -> Vec<PathBuf> {
 fn scope(path: &Path) -> Option<PathScope> {
     path.to_str().filter(|path| !path.ends_with('*'))?.parse().ok()
 }
+
+#[cfg(test)]
+mod tests {
+    use std::{fs, os::unix::fs::PermissionsExt as _};
+
+    use super::*;
+
+    #[test]
+    fn interpreters_are_followed_to_8_programs_and_256_bytes() {
+        let directory = tempfile::tempdir().unwrap();
+        let script = |name: &str, text: String| {
+            let path = directory.path().join(name);
+            fs::write(&path, text).unwrap();
+            fs::set_permissions(&path, fs::Permissions::from_mode(0o755)).unwrap();
+            path.display().to_string()
+        };
+        let count = |program: String| with_interpreters(program.as_ref()).len();
+        let last = script("last", String::new());
+        let chain = |len| {
+            (1..len).fold(last.clone(), |next, n: u8| script(&n.to_string(), format!("#!{next}")))
+        };
+        assert_eq!([8, 9].map(|len| count(chain(len))), [8, 8]);
+        let line = |len: usize| count(script("long", format!("#!{last:>0$}", len - 2)));
+        assert_eq!([256, 257].map(line), [2, 1]);
+    }
+}

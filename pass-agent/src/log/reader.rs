@@ -246,6 +246,24 @@ mod tests {
     }
 
     #[test]
+    fn pruning_takes_none_of_the_oldest_128_segments_from_a_reader() {
+        let read_after_pruning = |count| {
+            let directory = tempfile::tempdir().unwrap();
+            let path = |start| segment_path(directory.path(), start, OPEN);
+            (1..=130).for_each(|start| fs::write(path(start), "line\n").unwrap());
+            let (reader, mut lines) = (Reader::open(directory.path()).unwrap(), Vec::new());
+            (1..=count).for_each(|start| fs::remove_file(path(start)).unwrap());
+            let each = |line: &str| {
+                lines.push(line.to_owned());
+                Ok(())
+            };
+            reader.for_each(each).map(|_| lines.len())
+        };
+        assert_eq!(read_after_pruning(128).unwrap(), 130);
+        assert!(read_after_pruning(129).unwrap_err().to_string().contains("try again"));
+    }
+
+    #[test]
     fn following_loses_and_doubles_nothing_through_a_crash_and_a_rotation() {
         let directory = tempfile::tempdir().unwrap();
         let write =

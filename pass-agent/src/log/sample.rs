@@ -129,6 +129,15 @@ impl Sample {
         receipt
     }
 
+    pub fn end(&mut self, name: &str) {
+        let (handle, session) = self.session(name);
+        self.record(Record::Session(Box::new(SessionChange {
+            session,
+            handle,
+            change: Change::Ended,
+        })));
+    }
+
     pub fn record(&mut self, record: Record) {
         self.tip.append(&mut self.lines, self.now, record.kind(), &record);
         self.state.apply(self.now, &record);
@@ -167,6 +176,9 @@ impl Sample {
     }
 
     fn save(&self) {
-        fs::write(segment_path(self.path(), self.start, OPEN), &self.lines).unwrap();
+        let path = segment_path(self.path(), self.start, OPEN);
+        let mut file = fs::File::options().create(true).append(true).open(path).unwrap();
+        let saved = file.metadata().unwrap().len() as usize;
+        file.write_all(&self.lines[saved..]).unwrap();
     }
 }

@@ -125,3 +125,51 @@ fn read(path: &Path) -> String {
         crate::sys::read_regular(path, 1 << 20, nix::fcntl::ResolveFlag::RESOLVE_NO_MAGICLINKS);
     String::from_utf8_lossy(&bytes).into()
 }
+
+#[cfg(test)]
+mod tests {
+    use std::path::PathBuf;
+
+    use super::*;
+
+    /// The paths that it was asked to protect.
+    impl Guard for Vec<PathBuf> {
+        const KNOWS_NAMES: bool = false;
+
+        fn protect(&mut self, path: &Path, _: u64) {
+            self.push(path.into());
+        }
+
+        fn protect_below(&mut self, base: &Path, relative: &str, _: u64) {
+            self.push(base.join(relative));
+        }
+
+        fn pin(&mut self, _: &Path) {}
+    }
+
+    /// How many protected paths have this name, in a tree of these files. The root is a project.
+    fn found(name: &str, files: impl IntoIterator<Item = (String, String)>) -> usize {
+        let (root, mut guard) = (tempfile::tempdir().unwrap(), Vec::new());
+        for (path, text) in files {
+            fs::create_dir_all(root.path().join(&path).with_file_name("")).unwrap();
+            fs::write(root.path().join(path), text).unwrap();
+        }
+        protect_projects(&mut guard, root.path());
+        guard.iter().filter(|path| path.ends_with(name) && path.exists()).count()
+    }
+
+    #[test]
+    fn the_search_for_projects_ends_at_its_limits() {
+        let each = |count, name: &str| {
+            found(name, (0..count).map(|index| (format!("{index}/{name}"), String::new())))
+        };
+        assert_eq!([999, 1000].map(|count| each(count, ".envrc")), [999; 2]);
+        assert_eq!([99, 100].map(|count| each(count, ".mcp.json")), [99; 2]);
+        let configured = |len: usize| {
+            let setting = "\nhookspath = mine";
+            let config = "#".repeat(len - setting.len()) + setting;
+            found("mine", [(".git/config".into(), config), ("mine".into(), String::new())])
+        };
+        assert_eq!([1 << 20, (1 << 20) + 1].map(configured), [1, 0]);
+    }
+}

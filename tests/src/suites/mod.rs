@@ -9,6 +9,7 @@ mod gateway;
 mod harness;
 mod kubernetes;
 mod landlock;
+mod limits;
 pub mod names;
 mod operations;
 mod packages;
@@ -30,6 +31,7 @@ pub fn all() -> Vec<Test> {
         packages::tests(),
         everyday::tests(),
         landlock::tests(),
+        limits::tests(),
         profiles::tests(),
         fleet::tests(),
         kubernetes::tests(),

@@ -338,3 +338,22 @@ impl ToolUse {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn past_500000_changed_paths_a_run_is_partial() {
+        let mut run = Run::default();
+        let mut change = |path: &str, is_made| {
+            run.change(path, Usage::default(), is_made, false);
+            run.is_partial
+        };
+        change("/srv/work/made", true);
+        assert!(!(1..500_000).any(|index| change(&format!("/{index}"), false)));
+        assert!(!change("/1", false) && !change("/srv/work/made/inside", true));
+        assert!(change("/another", false));
+        assert_eq!(run.changes.len(), 500_000);
+    }
+}

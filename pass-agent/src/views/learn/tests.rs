@@ -27,6 +27,12 @@ fn observe(log: &mut Sample, deeds: &[(&'static str, &str)]) {
     }
 }
 
+/// Commits a tool action under a pass for it.
+fn call(log: &mut Sample, action: &str) {
+    let grant = Some(log.grant("job", Action::Tool(ToolAction::parse(action).unwrap()), Some(1)));
+    log.receipt("job", Receipt { grant, ..sample::receipt("commit", "", Reason::Authorized) });
+}
+
 fn expand(target: &str) -> String {
     target.replace("~/", &format!("{HOME}/")).replace("./", &format!("{WORKSPACE}/"))
 }
@@ -121,6 +127,40 @@ fn what_is_risky_is_set_apart() {
     let deeds: Vec<_> =
         names.iter().flat_map(|name| [("create", *name), ("remove", *name)]).collect();
     assert_eq!(outcome(&deeds), (vec![], vec!["write /tmp/cc*".into()]));
+}
+
+#[test]
+fn past_2000_grants_or_tools_the_mandate_says_that_it_is_incomplete() {
+    let deeds: [fn(&mut Sample, usize); 2] = [
+        |log, index| observe(log, &[("connect", &format!("192.0.2.1:{}", 10_000 + index))]),
+        |log, index| call(log, &format!(r#"{{"action": "tool-{index}"}}"#)),
+    ];
+    for deed in deeds {
+        let mut log = Sample::new();
+        let says_so = |log: &Sample| learn(log, None).0.lines().concat().contains("incomplete");
+        (0..2000).for_each(|index| deed(&mut log, index));
+        assert!(!says_so(&log));
+        deed(&mut log, 2000);
+        assert!(says_so(&log));
+    }
+}
+
+#[test]
+fn a_tool_keeps_50_assets() {
+    let mut log = Sample::new();
+    (0..51)
+        .for_each(|index| call(&mut log, &format!(r#"{{"action": "buy", "asset": "{index}"}}"#)));
+    assert_eq!(Run::read(log.path(), "job").unwrap().tools["buy"].assets.len(), 50);
+}
+
+#[test]
+fn the_toml_shows_15_entries_set_apart_and_15_notes() {
+    let mut log = Sample::new();
+    (0..20).for_each(|index| observe(&mut log, &[("connect", &format!("192.0.2.{index}:2375"))]));
+    let mut proposal = learn(&log, None).0;
+    proposal.notes = vec!["a note".into(); 20];
+    let shown = |text| proposal.lines().iter().filter(|line| line.contains(text)).count();
+    assert_eq!([shown(":2375"), shown("a note"), proposal.set_apart.len()], [15, 15, 20]);
 }
 
 #[test]

@@ -55,6 +55,24 @@ fn authority_is_summed_by_rule_and_a_pruned_log_starts_from_its_snapshot() {
 }
 
 #[test]
+fn past_10000_grants_and_200_sessions_the_rest_are_only_counted() {
+    let mut log = Sample::new();
+    for index in 0..10_001 {
+        log.grant("wide", Action::Write(format!("/srv/{index}").parse().unwrap()), None);
+    }
+    for name in (0..201).map(|index| format!("job-{index}")) {
+        log.receipt(&name, sample::receipt("connect", "x.test:443", Reason::NoPass));
+        log.end(&name);
+    }
+    log.close();
+    let (directory, key) = (log.path().into(), sample::key().verifying_key());
+    let report = gather(&[Evidence { directory, key, kept: Vec::new() }], None);
+    assert_eq!((report.exposure.authorities.len(), report.sessions.len()), (10_000, 200));
+    assert_eq!(json!(report.blocked)["NO_PASS"]["total"], 201);
+    assert!(page(&report).contains("no room for 9,961 more grants"));
+}
+
+#[test]
 fn a_use_that_was_given_back_is_not_spent() {
     let mut log = Sample::new();
     let [first, meant] = ["first.test:443", "meant.test:443"]

@@ -61,6 +61,27 @@ fn an_approval_is_for_the_action_that_was_shown_and_read_to_its_end() {
 }
 
 #[test]
+fn only_the_latest_rows_and_ended_sessions_are_kept() {
+    let mut log = Sample::new();
+    for index in 0..51 {
+        log.receipt(
+            "busy",
+            sample::receipt("connect", &format!("{index}.test:443"), Reason::NoPass),
+        );
+    }
+    for name in (0..500).map(|index| format!("job-{index}")) {
+        log.receipt(&name, sample::receipt("connect", &format!("{name}.test:443"), Reason::NoPass));
+        log.end(&name);
+    }
+    let mut traffic = Traffic::default();
+    Reader::open(log.path()).unwrap().for_each(|line| traffic.feed(line)).unwrap();
+    let busy = traffic.sessions.remove(&log.session("busy").1).unwrap();
+    assert_eq!(busy.recent.iter().map(|list| list.len()).sum::<usize>(), 50);
+    assert!((100..=200).contains(&traffic.sessions.len()), "{}", traffic.sessions.len());
+    assert_eq!(board(&log).panels.iter().map(|panel| panel.rows.len()).max(), Some(200));
+}
+
+#[test]
 fn a_spent_pass_is_consumed_and_an_observed_action_is_marked() {
     let mut log = Sample::new();
     let grant = Some(log.grant("job", Action::Net("a.test:443".parse().unwrap()), Some(2)));

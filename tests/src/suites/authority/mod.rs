@@ -5,7 +5,7 @@ mod changes;
 mod commits;
 mod examples;
 mod reviews;
-mod rig;
+pub mod rig;
 mod webhooks;
 
 use pass_tests::Test;

@@ -5,8 +5,8 @@ use std::os::unix::fs::chown;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use pass_tests::{Node, Reply, Run, Server, Session, guest, wait_until};
-use serde_json::Value;
+use pass_tests::{Node, Reply, Run, Server, Session, guest, sh, wait_until};
+use serde_json::{Value, json};
 
 pub const LOCAL: &str = "127.0.0.1";
 pub const CURL: &str = "curl -q -sS --noproxy '*' --max-time 40";
@@ -32,6 +32,23 @@ pub fn trust(node: &Node, name: &str, purposes: &str) -> String {
 
 pub fn key(node: &Node, name: &str) -> String {
     node.path(&format!("{name}.key"))
+}
+
+/// A file with what a statement's signature is over.
+pub fn message(kind: &str, content: &Value) -> String {
+    let mut content = content.clone();
+    content.sort_all_objects();
+    let hash = sh(&format!("sha256sum {}", guest::file(content.to_string())));
+    guest::file(format!("pass-agent.{kind}.v1\n{}", &hash[..64]))
+}
+
+/// A statement, signed by OpenSSL with a key from [`trust`].
+pub fn sign(node: &Node, signer: &str, kind: &str, content: &Value) -> Value {
+    let (key, message) = (key(node, signer), message(kind, content));
+    let signature =
+        sh(&format!("openssl pkeyutl -sign -rawin -inkey {key} -in {message} | base64 -w0"));
+    let key_id = &node.json(&format!("keygen --out {key}"))["key_id"];
+    json!({"kind": kind, "content": content, "key_id": key_id, "signature": signature})
 }
 
 /// Opens a session under a mandate with this text.

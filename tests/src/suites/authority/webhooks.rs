@@ -7,7 +7,7 @@ use std::net::{TcpListener, TcpStream};
 use pass_tests::{DENIED, Node, Server, Test, guest, sh, test, wait_until};
 use serde_json::{Value, json};
 
-use super::rig::{LOCAL, inside, key, open_reviews, trust, under};
+use super::rig::{LOCAL, inside, message, open_reviews, sign, trust, under};
 
 pub fn tests() -> Vec<Test> {
     vec![test(only_a_verifiers_signed_answer_decides_and_status_counts_it).on_any_kernel()]
@@ -42,12 +42,12 @@ fn only_a_verifiers_signed_answer_decides_and_status_counts_it() {
     let (stream, ruling) = ask(unsigned);
     answer(stream, &ruling);
     let (stream, ruling) = ask(untrusted);
-    answer(stream, &sign(&node, "other", &ruling));
+    answer(stream, &sign(&node, "other", "approval", &ruling));
     let (stream, mut ruling) = ask(denied);
     ruling["decision"] = "deny".into();
-    answer(stream, &sign(&node, "verifier", &ruling));
+    answer(stream, &sign(&node, "verifier", "approval", &ruling));
     let (stream, ruling) = ask(approved);
-    answer(stream, &sign(&node, "verifier", &ruling));
+    answer(stream, &sign(&node, "verifier", "approval", &ruling));
     wait_until("the approval has minted a pass", || {
         session.describe()["grants"].as_array().unwrap().len() == 2
     });
@@ -92,22 +92,6 @@ fn answer(mut stream: TcpStream, body: &Value) {
     let body = body.to_string();
     let head = format!("HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: {}", body.len());
     stream.write_all(format!("{head}\r\n\r\n{body}").as_bytes()).unwrap();
-}
-
-/// A file with what a statement's signature is over.
-fn message(kind: &str, content: &Value) -> String {
-    let mut content = content.clone();
-    content.sort_all_objects();
-    let hash = sh(&format!("sha256sum {}", guest::file(content.to_string())));
-    guest::file(format!("pass-agent.{kind}.v1\n{}", &hash[..64]))
-}
-
-fn sign(node: &Node, signer: &str, ruling: &Value) -> Value {
-    let (key, message) = (key(node, signer), message("approval", ruling));
-    let signature =
-        sh(&format!("openssl pkeyutl -sign -rawin -inkey {key} -in {message} | base64 -w0"));
-    let key_id = &node.json(&format!("keygen --out {key}"))["key_id"];
-    json!({"kind": "approval", "content": ruling, "key_id": key_id, "signature": signature})
 }
 
 fn assert_signed_by(statement: &Value, key: &str) {

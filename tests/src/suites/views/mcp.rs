@@ -46,10 +46,10 @@ fetched: hello
     assert_eq!(server.requests(), ["GET /page"]);
 }
 
-struct Mcp(Child, BufReader<ChildStdout>);
+pub struct Mcp(Child, BufReader<ChildStdout>);
 
 impl Mcp {
-    fn start(session: &Session) -> Self {
+    pub fn start(session: &Session) -> Self {
         let mut command = session.cgroup.command(guest::AGENT);
         let mut child =
             command.arg("mcp").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
@@ -78,7 +78,7 @@ impl Mcp {
         self.request("tools/call", json!({"name": tool, "arguments": arguments}))
     }
 
-    fn answer(&mut self, tool: &str, arguments: Value) -> Value {
+    pub fn answer(&mut self, tool: &str, arguments: Value) -> Value {
         self.call(tool, arguments)["result"]["structuredContent"].take()
     }
 }

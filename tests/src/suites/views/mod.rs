@@ -3,7 +3,7 @@
 mod examples;
 mod learn;
 mod list;
-mod mcp;
+pub mod mcp;
 mod report;
 mod rig;
 mod terminal;
