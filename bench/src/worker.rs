@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     files,
-    native::{client, gateway},
+    native::{client, flood, gateway},
     rounds::Samples,
 };
 
@@ -21,6 +21,7 @@ pub enum Job {
     Nothing,
     Net(client::Job),
     Https(gateway::client::Job),
+    Flood(flood::Job),
     Files(files::Job),
 }
 
@@ -78,6 +79,7 @@ pub fn serve() -> Result<()> {
             Job::Nothing => Ok(Samples::new()),
             Job::Net(job) => job.run(),
             Job::Https(job) => job.run(),
+            Job::Flood(job) => job.run(),
             Job::Files(job) => job.run(),
         };
         let answer = serde_json::to_string(&answer.map_err(|error| format!("{error:#}")))?;

@@ -90,11 +90,10 @@ impl Job {
     }
 
     fn query(&self) -> Result<()> {
-        let header = [0x12, 0x34, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0];
         let (socket, mut reply) = (UdpSocket::bind("0.0.0.0:0")?, [0; 512]);
         socket.set_read_timeout(Some(PATIENCE))?;
         socket.connect((GRANTED.address, 53))?;
-        socket.send(&[&header[..], &server::labels(&self.host), &[0, 1, 0, 1]].concat())?;
+        socket.send(&query(&self.host))?;
         socket.recv(&mut reply)?;
         ensure!(reply[6..8] != [0, 0], "the reply holds no answer");
         Ok(())
@@ -124,6 +123,12 @@ impl Job {
         }
         Ok(stream)
     }
+}
+
+/// For the name's IPv4 address.
+pub fn query(name: &str) -> Vec<u8> {
+    let header = [0x12, 0x34, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0];
+    [&header[..], &server::labels(name), &[0, 1, 0, 1]].concat()
 }
 
 fn transfer(stream: &mut BufReader<File>, order: Order) -> std::io::Result<()> {

@@ -5,6 +5,7 @@ pub mod client;
 #[cfg(feature = "biscuit")]
 mod decide;
 mod fleet;
+pub mod flood;
 pub mod gateway;
 mod lab;
 mod log;
@@ -77,6 +78,7 @@ const MEASURES: &[(&str, Measure)] = &[
     ("gateway-requests", gateway::requests),
     ("log", log::receipts),
     ("scale", scale::scale),
+    ("flood", flood::flood),
     ("fleet-admission", fleet::admission),
     ("fleet-revocation", fleet::revocation),
     ("fleet-crowd", fleet::crowd),

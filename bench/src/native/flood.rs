@@ -1,0 +1,244 @@
+//! One session's latency while another floods each of the daemon's inputs.
+
+use std::{
+    fs, hint,
+    net::{TcpStream, UdpSocket},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context as _, Result, ensure};
+use nix::{
+    sched::{CpuSet, sched_getaffinity, sched_setaffinity},
+    unistd::Pid,
+};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::{
+    Bench,
+    api::Api,
+    client::{self, Work},
+    gateway::{self, origin},
+    server::{GRANTED, PLAIN_PORT, UNGRANTED},
+};
+use crate::{
+    rounds::{Samples, interleave, repeat, time},
+    table::{Bound::AtMost, Table},
+    worker::{self, Worker},
+};
+
+/// The first is the baseline.
+const FLOODS: [(&str, Input); 6] = [
+    ("an unconfined busy loop", Input::Nothing),
+    ("kernel commits", Input::Commits),
+    ("kernel denials", Input::Denials),
+    ("DNS queries", Input::Dns),
+    ("API commits", Input::Api),
+    ("gateway requests", Input::Gateway),
+];
+const TIMED: [(&str, Input); 4] = [
+    ("a TCP connect", Input::Commits),
+    ("a DNS query", Input::Dns),
+    ("a durable API commit", Input::Api),
+    ("a gateway request", Input::Gateway),
+];
+/// Of one flood. It has a head start, and then each of [`TIMED`] gets a [`SPELL`].
+const FLOOD: Duration = Duration::from_millis(700);
+const HEAD_START: Duration = Duration::from_millis(100);
+const SPELL: Duration = Duration::from_millis(80);
+/// What a flood keeps in flight, where the daemon answers.
+const AT_ONCE: usize = 64;
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+enum Input {
+    Nothing,
+    Commits,
+    Denials,
+    Dns,
+    Api,
+    Gateway,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Job {
+    input: Input,
+    /// The one sample of a flood is how many things it did a second.
+    is_flood: bool,
+    /// The body of a commit in this session.
+    commit: String,
+}
+
+pub(super) fn flood(bench: &Bench) -> Result<()> {
+    let config = format!("upstream_ca = '{}'", bench.lab.dir().join(origin::CA).display());
+    let node = bench.another_node("flood", &config)?;
+    let (address, name) = (GRANTED.address, GRANTED.name);
+    let mandate = json!({"allow": [
+        "refund",
+        {"net": format!("{address}:{PLAIN_PORT}")},
+        {"net": ([0, 1].map(|step| format!("udp://{address}:{}", PLAIN_PORT + step)))},
+        {"http": format!("POST https://{name}:{}/*", origin::PORT)},
+    ]});
+    fs::write(bench.lab.dir().join("flood.json"), mandate.to_string())?;
+    let open = |session| {
+        let worker = bench.confined_by(&node, session, "--mandate flood.json")?;
+        let action = json!({"action": "refund"});
+        let pass = Api::connect(&node, session)?.issue_for(json!({"tool": action}), 1 << 40)?;
+        anyhow::Ok(Party { worker, commit: format!(r#"{{"pass":{pass},"action":{action}}}"#) })
+    };
+    let mut parties = [Party { worker: bench.unconfined()?, commit: String::new() }, open("loud")?];
+    let (mut quiet, mut admin) = (open("quiet")?, Api::connect(&node, "")?);
+
+    let mut turns = FLOODS.map(|_| Vec::new());
+    let rates = interleave(FLOODS.len(), |row| {
+        let loud = &mut parties[row.min(1)];
+        let rate = thread::scope(|scope| {
+            let flood = scope.spawn(|| loud.run(FLOODS[row].1, true));
+            thread::sleep(HEAD_START);
+            for (timed, (what, input)) in TIMED.into_iter().enumerate() {
+                let samples = quiet
+                    .run(input, false)
+                    .with_context(|| format!("{what}, beside {}", FLOODS[row].0))?;
+                turns[row].push((timed, samples, !flood.is_finished()));
+            }
+            flood.join().expect("it does not panic")
+        })?;
+        // So that no turn pays for the one before.
+        admin.post("/v1/log/sync", "null")?;
+        Ok(rate)
+    })?;
+
+    for (timed, (what, _)) in TIMED.into_iter().enumerate() {
+        let row = |(name, turns): (&'static str, &Vec<(usize, Samples, bool)>)| {
+            // The first round only warms up.
+            let valid = turns[TIMED.len()..].iter().filter(|turn| turn.0 == timed && turn.2);
+            let samples: Samples = valid.flat_map(|turn| turn.1.clone()).collect();
+            ensure!(!samples.is_empty(), "under {name}, {what} never ended before the flood did");
+            Ok((name, samples))
+        };
+        let names = FLOODS.map(|(name, _)| name);
+        let rows = names.into_iter().zip(&turns).map(row).collect::<Result<Vec<_>>>()?;
+        let table = Table::print(&format!("flood: {what}, beside"), None, rows);
+        names[1..].iter().for_each(|name| table.ratio_target(name, names[0], AtMost(2.0)));
+    }
+    for ((name, _), rates) in FLOODS.iter().zip(rates).skip(1) {
+        let rate = rates.iter().sum::<f64>() / rates.len() as f64;
+        ensure!(rate > 0.0, "there was no flood of {name}");
+        println!("  the flood of {name} reached {rate:.0} a second");
+    }
+    Ok(())
+}
+
+struct Party {
+    worker: Worker,
+    commit: String,
+}
+
+impl Party {
+    fn run(&mut self, input: Input, is_flood: bool) -> Result<Samples> {
+        self.worker.run(&worker::Job::Flood(Job { input, is_flood, commit: self.commit.clone() }))
+    }
+}
+
+impl Job {
+    pub fn run(&self) -> Result<Samples> {
+        if !self.is_flood {
+            return self.sample();
+        }
+        take_last_core()?;
+        let (seconds, count) = time(|| self.flood())?;
+        Ok(vec![count as f64 / seconds])
+    }
+
+    fn sample(&self) -> Result<Samples> {
+        let net = |work, host: String| {
+            let job = client::Job::new(work, 1, host, PLAIN_PORT);
+            during(SPELL, |_| job.run())
+        };
+        let each = match self.input {
+            Input::Commits => net(Work::Open, GRANTED.address.to_string())?,
+            Input::Dns => net(Work::Query, GRANTED.name.into())?,
+            Input::Api => {
+                let mut api = Api::internal()?;
+                during(SPELL, |_| repeat(1, || api.authorize("/v1/commit", &self.commit)))?
+            }
+            _ => return requests(1, SPELL),
+        };
+        Ok(each.concat())
+    }
+
+    /// How many things it did. Those that fail in the wrong way do not count.
+    fn flood(&self) -> Result<usize> {
+        let socket = UdpSocket::bind("0.0.0.0:0")?;
+        let batch = |index: usize| index * AT_ONCE..(index + 1) * AT_ONCE;
+        let counts = match self.input {
+            Input::Nothing => during(FLOOD, |index| Ok(batch(index).map(hint::black_box).count()))?,
+            Input::Commits => {
+                let to = |index: &usize| (GRANTED.address, PLAIN_PORT + (index % 2) as u16);
+                during(FLOOD, |index| {
+                    Ok(batch(index).filter(|n| socket.connect(to(n)).is_ok()).count())
+                })?
+            }
+            Input::Denials => {
+                // Each port is another denial, so that the kernel cannot merge them.
+                let to = |index: &usize| (UNGRANTED.address, 1024 + (index % 60_000) as u16);
+                during(FLOOD, |index| {
+                    Ok(batch(index).filter(|n| socket.send_to(&[0], to(n)).is_err()).count())
+                })?
+            }
+            Input::Dns => {
+                socket.connect((GRANTED.address, 53))?;
+                socket.set_nonblocking(true)?;
+                let queries: Vec<_> =
+                    (0..4096).map(|index| client::query(&format!("host-{index}.test"))).collect();
+                // It waits for no answer, and counts those that have come.
+                during(FLOOD, |index| {
+                    batch(index).for_each(|n| _ = socket.send(&queries[n % queries.len()]));
+                    Ok(std::iter::from_fn(|| socket.recv(&mut [0; 512]).ok()).count())
+                })?
+            }
+            Input::Api => {
+                let mut apis = (0..AT_ONCE).map(|_| Api::internal()).collect::<Result<Vec<_>>>()?;
+                during(FLOOD, |_| {
+                    apis.iter_mut().try_for_each(|api| api.send("/v1/commit", &self.commit))?;
+                    apis.iter_mut().try_for_each(Api::receive_authorization)?;
+                    Ok(AT_ONCE)
+                })?
+            }
+            Input::Gateway => vec![requests(AT_ONCE as u64, FLOOD)?.len()],
+        };
+        Ok(counts.into_iter().sum())
+    }
+}
+
+impl Api<TcpStream> {
+    /// From inside a session.
+    fn internal() -> Result<Self> {
+        let stream = TcpStream::connect("pass.internal:80")?;
+        stream.set_nodelay(true)?;
+        // A slow answer is a sample, and no failure.
+        stream.set_read_timeout(Some(Duration::from_secs(60)))?;
+        Ok(Self::over(stream, ""))
+    }
+}
+
+fn during<T>(period: Duration, work: impl FnMut(usize) -> Result<T>) -> Result<Vec<T>> {
+    let start = Instant::now();
+    (0..).take_while(|_| start.elapsed() < period).map(work).collect()
+}
+
+fn requests(connections: u64, period: Duration) -> Result<Samples> {
+    let work = gateway::client::Work::Repeat { connections, period };
+    let mut each = gateway::client::Job { work, path: "/".into(), proxy: None }.run()?;
+    each.pop();
+    Ok(each)
+}
+
+/// Every flood takes the same core as the baseline's loop.
+fn take_last_core() -> Result<()> {
+    let (this, mut last) = (Pid::from_raw(0), CpuSet::new());
+    let allowed = sched_getaffinity(this)?;
+    let core = (0..CpuSet::count()).rfind(|core| allowed.is_set(*core) == Ok(true));
+    last.set(core.context("no core is allowed")?)?;
+    Ok(sched_setaffinity(this, &last)?)
+}
