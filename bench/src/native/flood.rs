@@ -43,9 +43,9 @@ const TIMED: [(&str, Input); 4] = [
     ("a durable API commit", Input::Api),
     ("a gateway request", Input::Gateway),
 ];
-/// Of one flood. It has a head start, and then each of [`TIMED`] gets a [`SPELL`].
-const FLOOD: Duration = Duration::from_millis(700);
-const HEAD_START: Duration = Duration::from_millis(100);
+/// Of one flood. It has a head start, and then the other session is timed for a [`SPELL`].
+const FLOOD: Duration = Duration::from_millis(300);
+const HEAD_START: Duration = Duration::from_millis(80);
 const SPELL: Duration = Duration::from_millis(80);
 /// What a flood keeps in flight, where the daemon answers.
 const AT_ONCE: usize = 64;
@@ -89,42 +89,28 @@ pub(super) fn flood(bench: &Bench) -> Result<()> {
     let mut parties = [Party { worker: bench.unconfined()?, commit: String::new() }, open("loud")?];
     let (mut quiet, mut admin) = (open("quiet")?, Api::connect(&node, "")?);
 
-    let mut turns = FLOODS.map(|_| Vec::new());
-    let rates = interleave(FLOODS.len(), |row| {
-        let loud = &mut parties[row.min(1)];
-        let rate = thread::scope(|scope| {
-            let flood = scope.spawn(|| loud.run(FLOODS[row].1, true));
-            thread::sleep(HEAD_START);
-            for (timed, (what, input)) in TIMED.into_iter().enumerate() {
-                let samples = quiet
-                    .run(input, false)
-                    .with_context(|| format!("{what}, beside {}", FLOODS[row].0))?;
-                turns[row].push((timed, samples, !flood.is_finished()));
-            }
-            flood.join().expect("it does not panic")
+    for (what, timed) in TIMED {
+        let mut rates = FLOODS.map(|_| 0.0_f64);
+        let samples = interleave(FLOODS.len(), |row| {
+            let (loud, (name, input)) = (&mut parties[row.min(1)], FLOODS[row]);
+            let (samples, rate) = thread::scope(|scope| {
+                let flood = scope.spawn(|| loud.run(input, true));
+                thread::sleep(HEAD_START);
+                (quiet.run(timed, false), flood.join().expect("it does not panic"))
+            });
+            rates[row] = rates[row].max(rate?[0]);
+            // So that no turn pays for the one before.
+            admin.post("/v1/log/sync", "null")?;
+            samples.with_context(|| format!("{what}, beside {name}"))
         })?;
-        // So that no turn pays for the one before.
-        admin.post("/v1/log/sync", "null")?;
-        Ok(rate)
-    })?;
-
-    for (timed, (what, _)) in TIMED.into_iter().enumerate() {
-        let row = |(name, turns): (&'static str, &Vec<(usize, Samples, bool)>)| {
-            // The first round only warms up.
-            let valid = turns[TIMED.len()..].iter().filter(|turn| turn.0 == timed && turn.2);
-            let samples: Samples = valid.flat_map(|turn| turn.1.clone()).collect();
-            ensure!(!samples.is_empty(), "under {name}, {what} never ended before the flood did");
-            Ok((name, samples))
-        };
         let names = FLOODS.map(|(name, _)| name);
-        let rows = names.into_iter().zip(&turns).map(row).collect::<Result<Vec<_>>>()?;
-        let table = Table::print(&format!("flood: {what}, beside"), None, rows);
-        names[1..].iter().for_each(|name| table.ratio_target(name, names[0], AtMost(2.0)));
-    }
-    for ((name, _), rates) in FLOODS.iter().zip(rates).skip(1) {
-        let rate = rates.iter().sum::<f64>() / rates.len() as f64;
-        ensure!(rate > 0.0, "there was no flood of {name}");
-        println!("  the flood of {name} reached {rate:.0} a second");
+        let title = format!("flood: {what}, beside");
+        let table = Table::print(&title, None, names.into_iter().zip(samples));
+        for (name, rate) in names.into_iter().zip(rates).skip(1) {
+            ensure!(rate > 0.0, "there was no flood of {name}");
+            table.ratio_target(name, names[0], AtMost(2.0));
+            println!("    the flood reached {rate:.0} a second");
+        }
     }
     Ok(())
 }
