@@ -12,6 +12,8 @@ use sha2::{Digest as _, Sha256};
 pub const MAX_DEPTH: usize = 32;
 /// The largest integer that every JSON reader holds exactly.
 pub const MAX_INTEGER: u64 = (1 << 53) - 1;
+/// serde_json's `Value` reads an object with this key as the JSON in its text, or fails.
+const RAW_VALUE: &str = "$serde_json::private::RawValue";
 
 /// A SHA-256 digest, written as lower-case hex.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -185,6 +187,9 @@ impl<'de> Visitor<'de> for Strict {
 
         let (inner, mut members) = (self.deeper()?, Vec::new());
         while let Some(Key(key)) = object.next_key()? {
+            if key == RAW_VALUE {
+                return Err(de::Error::custom(format_args!("the key {key:?} is reserved")));
+            }
             members.push((key, object.next_value_seed(inner)?));
         }
         members.sort_unstable_by(|(a, _), (b, _)| utf16_order(a, b));

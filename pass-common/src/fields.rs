@@ -2,17 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de::Error as _};
 use serde_json::{Map, Value};
 
 use crate::{
+    canonical::Digest,
     mandate::names::climbs,
-    spelling::{fold, text_of},
+    spelling::{fold, fold_apart, text_of},
 };
 
 /// By name. The name `*` stands for all others.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(from = "Map<String, Value>", into = "Map<String, Value>")]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(into = "Map<String, Value>")]
 pub struct Fields(BTreeMap<String, Wanted>);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -99,8 +100,9 @@ impl Wanted {
             (Self::Object(fields), Value::Object(members)) => fields.catches(members),
             // There is no telling what a service makes of another shape.
             (Self::Object(_), _) | (_, Value::Object(_)) => true,
+            _ if self.admits(given, true) => true,
             (Self::Text(wanted) | Self::Literal(wanted), _) => {
-                let (wanted, text) = (fold(wanted), fold(&text_of(given)));
+                let (wanted, text) = (fold_apart(wanted), fold_apart(&text_of(given)));
                 let number = |text: &str| text.parse::<f64>().ok();
                 match wanted.strip_suffix('*') {
                     Some(start) => text.starts_with(start) || climbs(&text),
@@ -110,6 +112,18 @@ impl Wanted {
                 }
             }
         }
+    }
+}
+
+/// Takes only strict JSON, so that every action has a fingerprint.
+impl<'de> Deserialize<'de> for Fields {
+    fn deserialize<D: Deserializer<'de>>(reader: D) -> Result<Self, D::Error> {
+        let members = Map::deserialize(reader)?;
+        // In an action they stand two levels down.
+        Digest::of_value(&[[&members]]).map_err(|error| {
+            D::Error::custom(error.to_string().split(" at line ").next().unwrap_or_default())
+        })?;
+        Ok(members.into())
     }
 }
 

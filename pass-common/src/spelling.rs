@@ -2,6 +2,7 @@
 
 use std::{fmt, time::Duration};
 
+use icu_normalizer::{ComposingNormalizerBorrowed, DecomposingNormalizerBorrowed};
 use jiff::{Span, SpanRelativeTo, Timestamp};
 use rust_decimal::Decimal;
 use serde::{
@@ -15,11 +16,12 @@ use serde_json::Value;
 
 use crate::canonical::MAX_INTEGER;
 
-/// Reads `30s`, `5 min`, `1h30m`, `2 days` and ISO 8601's `PT30S`.
+/// Reads `30s`, `5 min`, `1h30m`, `2 days` and ISO 8601's `PT30S`, to the millisecond.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let span = text.trim().to_lowercase().parse::<Span>().ok();
     let duration = span.and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()).ok());
     (duration.and_then(|duration| Duration::try_from(duration).ok()))
+        .map(|duration| Duration::new(duration.as_secs(), duration.subsec_millis() * 1_000_000))
         .filter(|duration| {
             (Duration::from_millis(1)..=Duration::from_hours(24 * 3650)).contains(duration)
         })
@@ -44,12 +46,14 @@ pub fn parse_time(text: &str) -> Result<Timestamp, String> {
 /// Reads an exact decimal that is not negative. A comma could mean two things, so it is refused.
 pub fn parse_amount(text: &str) -> Result<Decimal, String> {
     let digits = text.trim();
-    let amount = if digits.contains(['e', 'E']) {
-        Decimal::from_scientific(digits)
-    } else {
-        Decimal::from_str_exact(digits)
+    let amount = match digits.split_once(['e', 'E']) {
+        None => Decimal::from_str_exact(digits).ok(),
+        // The scientific reader would round a long base, and take two signs in an exponent.
+        Some((base, exponent)) => Decimal::from_scientific(digits)
+            .ok()
+            .filter(|_| Decimal::from_str_exact(base).is_ok() && exponent.parse::<i8>().is_ok()),
     };
-    (amount.ok().filter(|amount| amount.is_sign_positive()).map(|amount| amount.normalize()))
+    (amount.filter(|amount| amount.is_sign_positive()).map(|amount| amount.normalize()))
         .ok_or_else(|| format!("{text:?} is not an amount; write one such as 2500 or 19.99, with no sign, comma or unit"))
 }
 
@@ -59,9 +63,23 @@ pub fn fold(name: &str) -> String {
     if name.bytes().all(|byte| byte.is_ascii_graphic()) {
         return name.to_ascii_lowercase();
     }
-    let plain = icu_normalizer::ComposingNormalizerBorrowed::new_nfkc().normalize(name);
-    // By way of upper case, so that the dotless i and the long s meet their plain letters.
-    plain.replace(is_hidden, "").trim().to_uppercase().to_lowercase()
+    let step = |name: &str| {
+        let visible = name.replace(is_hidden, "");
+        let plain = ComposingNormalizerBorrowed::new_nfkc().normalize(&visible);
+        // By way of upper case, so that the dotless i and the long s meet their plain letters.
+        plain.trim().to_uppercase().to_lowercase()
+    };
+    // A change of case can leave more to fold: ẞ gives ß, which gives ss.
+    let once = step(name);
+    if once.is_ascii() { once } else { step(&once) }
+}
+
+/// [`fold`] for comparing starts: no letter merges with what follows it, or changes at a word's end.
+pub fn fold_apart(name: &str) -> String {
+    match fold(name) {
+        folded if folded.is_ascii() => folded,
+        folded => DecomposingNormalizerBorrowed::new_nfd().normalize(&folded).replace('ς', "σ"),
+    }
 }
 
 /// Whether a terminal would act on the character or hide it: controls, line breaks, overrides.

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use percent_encoding::percent_decode;
 
-use crate::{canonical::Digest, spelling::fold};
+use crate::{canonical::Digest, spelling::fold_apart};
 
 /// As it was spelled. A final `*` is the whole rest, and any other is part of one segment.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -83,7 +83,9 @@ impl UrlPath {
     pub fn catches(&self, path: &Self) -> bool {
         let loosen = |path: &str| {
             let parts = loose_segments(path).filter(|part| !part.is_empty());
-            parts.map(|part| format!("/{}", fold(part).replace('%', "%25"))).collect::<String>()
+            parts
+                .map(|part| format!("/{}", fold_apart(part).replace('%', "%25")))
+                .collect::<String>()
         };
         let pattern = Self(loosen(&unescape_fully(&self.0)));
         let plain = loosen(&unescape_fully(&path.0)).replace('*', "%2A");

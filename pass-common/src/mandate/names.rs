@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fmt};
 
 use serde::{Deserialize, Serialize, Serializer};
 
-use crate::spelling::{List, fold};
+use crate::spelling::{List, fold_apart};
 
 /// Exact names, and starts of names that end in `*`.
 #[derive(Clone, PartialEq, Deserialize)]
@@ -31,11 +31,14 @@ impl Names {
         self.written.exact.contains(name) || self.written.has_start_of(name) && may_start()
     }
 
-    /// For rules that narrow: a service may [`fold`] a name, and one with a `..` could lead under
+    /// For rules that narrow: a service may fold a name, and one with a `..` could lead under
     /// any start.
     pub fn may_contain(&self, name: &str) -> bool {
-        let (name, Sets { exact, starts }) = (&fold(name), &self.folded);
-        exact.contains(name) || self.folded.has_start_of(name) || !starts.is_empty() && climbs(name)
+        let (folded, Sets { exact, starts }) = (&fold_apart(name), &self.folded);
+        exact.contains(folded)
+            || self.folded.has_start_of(folded)
+            || self.written.has_start_of(name)
+            || !starts.is_empty() && climbs(folded)
     }
 
     pub fn exact(&self) -> &BTreeSet<String> {
@@ -72,7 +75,7 @@ impl From<List<String>> for Names {
                 .map(|name| spell(name))
                 .collect(),
         };
-        Self { written: sets(str::to_owned), folded: sets(fold) }
+        Self { written: sets(str::to_owned), folded: sets(fold_apart) }
     }
 }
 

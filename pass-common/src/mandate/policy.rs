@@ -15,7 +15,7 @@ use crate::{
     canonical::Digest,
     host::{Host, Pattern},
     http::{HttpScope, Origin},
-    spelling::fold,
+    spelling::{fold, fold_apart},
     tool::Facts,
 };
 
@@ -171,7 +171,7 @@ impl Policy {
 
     /// The rules for a tool action's name that may speak of its assets.
     pub fn tool_matches<'a>(&'a self, facts: &Facts) -> impl Iterator<Item = Match<'a>> {
-        let folded: Vec<_> = facts.assets.iter().map(|asset| fold(asset)).collect();
+        let folded: Vec<_> = facts.assets.iter().map(|asset| fold_apart(asset)).collect();
         let assets = || folded.iter().map(String::as_str);
         let filed = |key: String| self.index.get(&key).into_iter().flatten();
         let mut entries = Vec::new();
