@@ -248,8 +248,8 @@ fn list(request: &Request, name: &str) -> String {
 }
 
 impl Headers {
-    /// What a request has for these names. No value is taken for a wildcard or a hash. A header
-    /// can be repeated, as HTTP/2 does with each cookie.
+    /// What a request has for these names. No value is taken for a wildcard or a hash, or is
+    /// trimmed when it is read back. A header can be repeated, as HTTP/2 does with each cookie.
     pub(super) fn pinning<'a>(
         request: &Request,
         names: impl Iterator<Item = &'a str>,
@@ -260,6 +260,7 @@ impl Headers {
                 || value == "*"
                 || value.starts_with("sha256:")
                 || value.contains('\n')
+                || value.trim() != value
                 || value.len() > 100;
             (name.into(), if is_hidden { format!("sha256:{}", Digest::of(value)) } else { value })
         };

@@ -36,11 +36,9 @@ impl FromStr for Secret {
         if matches!(&host, Host::Pattern(any) if any.is_any()) {
             return Err(format!("a secret cannot be for every host; {advice}"));
         }
-        Ok(Self {
-            name: name.into(),
-            host,
-            port: authority.ends_with(&format!(":{port}")).then_some(port),
-        })
+        // Only a port that is written is the same under the other scheme.
+        let is_written = Origin::new(false, authority).is_ok_and(|other| other.port == port);
+        Ok(Self { name: name.into(), host, port: is_written.then_some(port) })
     }
 }
 
