@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    canonical::Digest,
+    canonical::{Digest, MAX_INTEGER},
     record::Pruning,
     statement::{is_signed, sign},
 };
@@ -143,7 +143,13 @@ impl<'a> Header<'a> {
         let (prev, rest) = rest.strip_prefix(r#""prev":""#)?.split_at_checked(64)?;
         let (time, rest) = rest.strip_prefix(r#"","time":""#)?.split_once('"')?;
         let (kind, _) = rest.strip_prefix(r#","kind":""#)?.split_once('"')?;
-        Some(Self { seq: seq.parse().ok()?, prev, time, kind })
+        let is_plain = seq.starts_with(|first| matches!(first, '1'..='9'));
+        Some(Self {
+            seq: seq.parse().ok().filter(|seq| is_plain && *seq <= MAX_INTEGER)?,
+            prev,
+            time,
+            kind,
+        })
     }
 
     /// The tip that this line continues from.

@@ -276,7 +276,7 @@ impl Check {
 
     fn receipt(&mut self, time: Timestamp, receipt: &Receipt) -> Checked {
         if receipt.commit_result == CommitResult::Denied {
-            self.report.denials += receipt.count;
+            self.report.denials = self.report.denials.saturating_add(receipt.count);
             return Ok(());
         }
         self.report.commits += 1;
