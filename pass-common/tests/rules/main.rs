@@ -7,6 +7,7 @@ mod conformance;
 mod decision;
 mod evm;
 mod fields;
+mod fuzzed;
 mod http;
 mod ledger;
 mod limits;
