@@ -1,6 +1,6 @@
 //! Credentials: put into requests in place of their placeholders, and kept out of replies.
 
-use std::rc::Rc;
+use std::{iter, ops::Range, rc::Rc};
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use hyper::{
@@ -23,9 +23,9 @@ pub struct Secrets(Vec<(Secret, String)>);
 #[derive(Clone)]
 pub struct Mask {
     spellings: Rc<[Vec<u8>]>,
-    /// An end that could be the start of one.
+    /// An end that could be the start of one, as it came.
     held: Vec<u8>,
-    /// How much of `held` has gone on already, which is `slack` at most.
+    /// How much of `held` has gone on already: overwritten, or else `slack` at most.
     sent: usize,
     slack: usize,
 }
@@ -121,14 +121,16 @@ impl Mask {
     /// What can go on so far.
     pub fn push(&mut self, chunk: &[u8]) -> Bytes {
         let mut bytes = [&self.held, chunk].concat();
-        self.overwrite(&mut bytes);
+        let found = self.find(&bytes);
         let begun = |spelling: &Vec<u8>| {
             (1..spelling.len().min(bytes.len() + 1)).rfind(|len| bytes.ends_with(&spelling[..*len]))
         };
         let held = self.spellings.iter().filter_map(begun).max().unwrap_or(0);
         let start = bytes.len() - held;
-        let end = if held <= self.slack { bytes.len() } else { start.max(self.sent) };
+        let settled = found.iter().map(|secret| secret.end).fold(start.max(self.sent), usize::max);
+        let end = if held <= self.slack { bytes.len() } else { settled };
         self.held = bytes[start..].to_vec();
+        found.into_iter().for_each(|secret| bytes[secret].fill(b'*'));
         Bytes::from(bytes).slice(std::mem::replace(&mut self.sent, end - start)..end)
     }
 
@@ -143,16 +145,21 @@ impl Mask {
     pub fn headers(&self, headers: &mut HeaderMap) {
         for value in headers.values_mut() {
             let mut bytes = value.as_bytes().to_vec();
-            self.overwrite(&mut bytes);
+            self.find(&bytes).into_iter().for_each(|secret| bytes[secret].fill(b'*'));
             *value = HeaderValue::try_from(bytes).expect("a header may hold a *");
         }
     }
 
-    fn overwrite(&self, bytes: &mut [u8]) {
+    /// All are found before any is overwritten, because one may overlap or hold another.
+    fn find(&self, bytes: &[u8]) -> Vec<Range<usize>> {
+        let mut found = Vec::new();
         for spelling in self.spellings.iter() {
-            let found: Vec<_> = memchr::memmem::find_iter(bytes, spelling).collect();
-            found.into_iter().for_each(|start| bytes[start..][..spelling.len()].fill(b'*'));
+            let finder = memchr::memmem::Finder::new(spelling);
+            let first_from = |at: usize| Some(at + finder.find(bytes.get(at..)?)?);
+            let starts = iter::successors(first_from(0), |start| first_from(start + 1));
+            found.extend(starts.map(|start| start..start + spelling.len()));
         }
+        found
     }
 }
 
@@ -161,6 +168,19 @@ mod tests {
     use proptest::{prelude::*, test_runner::RngSeed};
 
     use super::*;
+
+    #[test]
+    fn secrets_that_overlap_are_overwritten_whole() {
+        for (secrets, text) in [(&["abab"][..], "ababab"), (&["key-", "key-0123"], "key-0123")] {
+            for size in 1..=text.len() {
+                let mut mask = Mask::new(secrets);
+                let mut out: Vec<u8> =
+                    text.as_bytes().chunks(size).flat_map(|chunk| mask.push(chunk)).collect();
+                out.extend(mask.finish());
+                assert_eq!(out, vec![b'*'; text.len()], "{text} by {size}");
+            }
+        }
+    }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
