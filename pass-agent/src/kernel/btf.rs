@@ -2,7 +2,7 @@
 //!
 //! Rust has no CO-RE, and aya does not expose the members of a type.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context as _, Result, ensure};
 use pass_common::abi::{FIELDS, Offsets};
@@ -80,27 +80,30 @@ impl<'a> Btf<'a> {
     }
 
     fn offset(&self, id: u32, path: &str) -> Option<u32> {
-        let step =
-            |(offset, id), name| self.member(id, name).map(|(inner, id)| (offset + inner, id));
+        let step = |(offset, id), name| self.member(offset, id, name);
         path.split('.').try_fold((0, id), step).map(|(offset, _)| offset)
     }
 
-    /// A member's offset and type. Also looks into members without a name, as C does.
-    fn member(&self, id: u32, wanted: &str) -> Option<(u32, u32)> {
-        let [_, info, _, members @ ..] = self.words(id)? else { return None };
-        let mut members = members
-            .as_chunks()
-            .0
-            .iter()
-            .filter(|_| matches!(kind_and_count(*info).0, STRUCT | UNION));
-        members.find_map(|[name, kind, bits]| {
-            let (offset, kind) =
-                ((u32::from_ne_bytes(*bits) & 0xff_ffff) / 8, u32::from_ne_bytes(*kind));
-            match self.name(*name) {
-                b"" => self.member(kind, wanted).map(|(inner, kind)| (offset + inner, kind)),
-                name => (name == wanted.as_bytes()).then_some((offset, kind)),
+    /// A member's offset and type, in a type at `base`. Also looks into members without a name, as C
+    /// does, and into each type once, so that a cycle ends.
+    fn member(&self, base: u32, id: u32, wanted: &str) -> Option<(u32, u32)> {
+        let (mut ahead, mut seen) = (vec![(base, id)], HashSet::new());
+        while let Some((base, id)) = ahead.pop() {
+            let Some([_, info, _, members @ ..]) = self.words(id) else { continue };
+            if !matches!(kind_and_count(*info).0, STRUCT | UNION) || !seen.insert(id) {
+                continue;
             }
-        })
+            for [name, kind, bits] in members.as_chunks().0 {
+                let offset = base.checked_add((u32::from_ne_bytes(*bits) & 0xff_ffff) / 8)?;
+                let member = (offset, u32::from_ne_bytes(*kind));
+                match self.name(*name) {
+                    b"" => ahead.push(member),
+                    name if name == wanted.as_bytes() => return Some(member),
+                    _ => {}
+                }
+            }
+        }
+        None
     }
 
     fn parameter(&self, id: u32, wanted: &str) -> Option<u32> {
@@ -126,4 +129,20 @@ impl<'a> Btf<'a> {
 fn kind_and_count(info: [u8; 4]) -> (u32, usize) {
     let info = u32::from_ne_bytes(info);
     (info >> 24 & 0x1f, (info & 0xffff) as usize)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_structure_that_holds_itself_is_searched_once() {
+        let header = [0x0001_eb9f, 24, 0, 60, 60, 3];
+        let outer = [0, STRUCT << 24 | 2, 8, 0, 2, 32, 0, 1, 0];
+        let inner = [0, UNION << 24 | 1, 4, 1, 0, 16];
+        let words = [&header[..], &outer, &inner].concat();
+        let bytes = [bytemuck::cast_slice(&words), &b"\0a\0"[..]].concat();
+        let btf = Btf::parse(&bytes).unwrap();
+        assert_eq!([btf.offset(1, "a"), btf.offset(1, "b")], [Some(6), None]);
+    }
 }
