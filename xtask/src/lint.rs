@@ -10,6 +10,7 @@ use crate::setup::python;
 
 pub fn run() -> Result<()> {
     cargo("fmt --all --check").run()?;
+    cargo("fmt --check --manifest-path fuzz/Cargo.toml").run()?;
     cargo("check --workspace --all-targets --locked").run()?;
     cargo("clippy --workspace --all-targets -- -D warnings").run()?;
     cargo("clippy -p pass-ebpf --target bpfel-unknown-none -Zbuild-std=core --profile bpf")

@@ -5,6 +5,7 @@ mod bench;
 mod build;
 mod demo;
 mod dist;
+mod fuzz;
 mod host;
 mod lint;
 mod sandbox;
@@ -32,6 +33,8 @@ enum Task {
     Demo(demo::Args),
     /// Measure against no enforcement: the network natively, or `files` in a VM
     Bench(bench::Args),
+    /// Fuzz the parsers, one after another
+    Fuzz(fuzz::Args),
     /// Build the Debian packages and static tarballs into target/dist
     Dist(dist::Args),
     /// Check formatting, types, clippy lints and shell scripts
@@ -53,6 +56,7 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Soak(args) => Ok(test::soak::run(args)),
         Task::Demo(args) => demo::run(&args),
         Task::Bench(args) => bench::run(&args),
+        Task::Fuzz(args) => fuzz::run(&args),
         Task::Dist(args) => dist::run(&args).map(|()| ExitCode::SUCCESS),
         Task::Lint => lint::run().map(|()| ExitCode::SUCCESS),
     }
