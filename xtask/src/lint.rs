@@ -11,6 +11,7 @@ use crate::setup::python;
 
 pub fn run() -> Result<()> {
     cargo("fmt --all --check").run()?;
+    cargo("fmt --check --manifest-path fuzz/Cargo.toml").run()?;
     // In the tests' profile, whose macros and build scripts are then built once for both.
     let all = format!("--workspace --all-targets --release {QUICK}");
     cargo(&format!("check {all} --locked")).run()?;
