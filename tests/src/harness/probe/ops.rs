@@ -23,6 +23,8 @@ pub enum Op {
         protocol: i32,
     },
     Close,
+    /// With `SO_REUSEADDR`.
+    Bind(SocketAddr),
     Connect(SocketAddr),
     Write(String),
     SendTo(SocketAddr, String),
@@ -30,6 +32,8 @@ pub enum Op {
     FastOpen(SocketAddr, String),
     /// Blocks for one read. Yields 0 at the end of the stream.
     Read,
+    /// Blocks for one datagram. Yields the port that it seems to come from.
+    SourcePort,
     /// Writes this many bytes at full speed.
     Upload(u64),
     /// Writes a little at a time until that fails.
@@ -73,6 +77,10 @@ fn perform(op: Op, held: &mut Option<Socket>) -> io::Result<u64> {
             *held = None;
             0
         }
+        Op::Bind(at) => {
+            socket().set_reuse_address(true)?;
+            socket().bind(&at.into()).map(|()| 0)?
+        }
         Op::Connect(to) => socket().connect(&to.into()).map(|()| 0)?,
         Op::Write(text) => socket().write_all(text.as_bytes()).map(|()| text.len())?,
         Op::SendTo(to, text) => socket().send_to(text.as_bytes(), &to.into())?,
@@ -80,6 +88,7 @@ fn perform(op: Op, held: &mut Option<Socket>) -> io::Result<u64> {
             socket().send_to_with_flags(text.as_bytes(), &to.into(), libc::MSG_FASTOPEN)?
         }
         Op::Read => socket().read(&mut [0; 4096])?,
+        Op::SourcePort => socket().peek_sender()?.as_socket().map_or(0, |from| from.port().into()),
         Op::Upload(bytes) => return io::copy(&mut io::repeat(b'x').take(bytes), &mut socket()),
         Op::Trickle => loop {
             socket().write_all(&[b'x'; 1000])?;

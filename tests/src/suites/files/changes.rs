@@ -12,6 +12,8 @@ pub fn tests() -> Vec<Test> {
         test(each_change_needs_a_pass_and_one_use_on_tmpfs),
         test(each_change_needs_a_pass_and_one_use_on_overlayfs_with_copy_up),
         test(each_change_needs_a_pass_and_one_use_on_the_root_overlay),
+        test(removing_an_acl_needs_a_pass),
+        test(ioctl_of_a_32_bit_program_needs_a_pass),
         test(rename_and_link_need_a_pass_at_both_ends),
         test(unnamed_temporary_file_needs_a_pass),
         test(writing_to_a_fifo_needs_a_pass),
@@ -122,6 +124,27 @@ fn each_change_needs_a_pass_and_one_use_on_overlayfs_with_copy_up() {
 fn each_change_needs_a_pass_and_one_use_on_the_root_overlay() {
     let top = Dir::at(format!("/srv/{}", guest::unique("tree")));
     check(&top, &populate(&top));
+}
+
+fn check_alone(request: &str) {
+    let (dir, session) = (Dir::scratch(), Node::shared().session(""));
+    dir.put("file", "");
+    Actor::outside().at(&dir).does("setacl file");
+    let (mut actor, before) = (Actor::inside(&session).at(&dir), dir.snapshot());
+    actor.is_denied(request);
+    assert_eq!(dir.snapshot(), before);
+    session.grant(&format!("--write {dir}"));
+    make(&mut actor, &dir, request);
+}
+
+/// Promise 1.
+fn removing_an_acl_needs_a_pass() {
+    check_alone("removeacl file");
+}
+
+/// Promise 1.
+fn ioctl_of_a_32_bit_program_needs_a_pass() {
+    check_alone("chattr-32 file");
 }
 
 /// Promise 1.

@@ -21,6 +21,8 @@ pub fn tests() -> Vec<Test> {
         test(reboot_is_refused),
         test(mounts_cannot_be_changed),
         test(mount_in_a_user_namespace_stays_in_it),
+        test(unlisted_file_system_is_refused_in_a_user_namespace),
+        test(io_uring_takes_no_other_credentials),
         test(kernel_settings_cannot_be_changed),
         test(device_nodes_cannot_be_made_in_a_granted_tree),
         test(block_devices_cannot_be_opened),
@@ -121,6 +123,22 @@ fn mount_in_a_user_namespace_stays_in_it() {
             // Having made a user namespace opens nothing outside it.
             actor.is_refused(format!("{verb} {dir}"));
         }
+    }
+}
+
+/// Promise 1.
+fn unlisted_file_system_is_refused_in_a_user_namespace() {
+    let request = format!("unshared fsmount {} ramfs", Dir::scratch());
+    Actor::outside().does(&request);
+    assert_refused(&[request]);
+}
+
+/// Promise 1.
+fn io_uring_takes_no_other_credentials() {
+    Actor::outside().does("ring-as-other");
+    for mut actor in confined_roots() {
+        actor.does("ring");
+        actor.is_refused("ring-as-other");
     }
 }
 

@@ -1,5 +1,6 @@
 //! Passes for files and programs, protected paths, and what a session can never reach.
 
+mod brought;
 mod bypasses;
 pub mod changes;
 mod descriptors;
@@ -31,6 +32,7 @@ pub fn tests() -> Vec<Test> {
         inside::tests(),
         reports::tests(),
         bypasses::tests(),
+        brought::tests(),
     ]
     .into_iter()
     .flatten()

@@ -1,7 +1,5 @@
 //! Root in a session stays in it, and cannot reach the processes outside.
 
-use std::fs;
-
 use pass_tests::{Cgroup, Node, Test, test};
 
 use super::rig::{Actor, Dir, confined_roots};
@@ -15,12 +13,9 @@ pub fn tests() -> Vec<Test> {
         test(outside_process_cannot_be_made_a_files_owner),
         test(process_of_another_session_cannot_be_signalled),
         test(outside_process_cannot_be_traced_or_read),
+        test(outside_parent_cannot_be_made_a_tracer),
         test(outside_process_cannot_be_reniced_or_limited),
     ]
-}
-
-fn proc_file(actor: &Actor, name: &str) -> String {
-    fs::read_to_string(format!("/proc/{}/{name}", actor.pid)).unwrap()
 }
 
 /// Promise 1.
@@ -30,9 +25,9 @@ fn child_cgroup_is_still_enforced() {
     let flags = format!("--write {}", top.sub("granted"));
     let under_run = Actor::under(&mut node.command(&format!("run {flags}")));
     for actor in [Actor::inside(&node.session(&flags)), under_run] {
-        let own = proc_file(&actor, "cgroup").trim().replace("0::", "/sys/fs/cgroup");
+        let own = actor.proc_file("cgroup").trim().replace("0::", "/sys/fs/cgroup");
         Dir::at(format!("{own}/a/b")).put("cgroup.procs", actor.pid.to_string());
-        assert!(proc_file(&actor, "cgroup").ends_with("/a/b\n"));
+        assert!(actor.proc_file("cgroup").ends_with("/a/b\n"));
         let mut actor = actor.at(&top);
         actor.does(format!("create granted/{}", actor.pid));
         actor.is_denied("create denied");
@@ -45,11 +40,11 @@ fn cgroup_files_give_no_way_out() {
     let (elsewhere, mut outsider) = (Cgroup::create().path, Actor::outside());
     outsider.does(format!("put {elsewhere}/cgroup.procs 0"));
     for mut actor in confined_roots() {
-        let before = proc_file(&actor, "cgroup");
+        let before = actor.proc_file("cgroup");
         actor.is_refused(format!("put {elsewhere}/cgroup.procs 0"));
         actor.is_refused(format!("put {elsewhere}/cgroup.kill 1"));
         actor.is_refused(format!("mkdir {elsewhere}/child"));
-        assert_eq!(proc_file(&actor, "cgroup"), before);
+        assert_eq!(actor.proc_file("cgroup"), before);
     }
     assert!(outsider.is_alive());
 }
@@ -107,6 +102,8 @@ fn outside_process_cannot_be_traced_or_read() {
         format!("trace {pid}"),
         format!("peek {pid} {address}"),
         format!("take-descriptor {pid}"),
+        format!("move-pages {pid}"),
+        format!("migrate-pages {pid}"),
         format!("open-memory {pid}"),
         format!("read /proc/{pid}/environ"),
         format!("list /proc/{pid}/cwd"),
@@ -122,16 +119,30 @@ fn outside_process_cannot_be_traced_or_read() {
 }
 
 /// Promise 1.
+fn outside_parent_cannot_be_made_a_tracer() {
+    let is_traced = |actor: &Actor| !actor.proc_file("status").contains("TracerPid:\t0\n");
+    let (mut outsider, mut actor) = (Actor::outside(), Actor::inside(&Node::shared().session("")));
+    outsider.does("be-traced");
+    actor.is_refused("be-traced");
+    assert!(is_traced(&outsider) && !is_traced(&actor));
+}
+
+/// Promise 1.
 fn outside_process_cannot_be_reniced_or_limited() {
     let requests = |pid| {
         let adjust = format!("put /proc/{pid}/oom_score_adj 500");
-        [format!("renice {pid}"), format!("prlimit {pid}"), format!("pin {pid}"), adjust]
+        ["renice", "ionice", "prlimit", "pin"]
+            .map(|verb| format!("{verb} {pid}"))
+            .into_iter()
+            .chain([adjust])
     };
     let settings = |actor: &Actor| {
-        let nice = proc_file(actor, "stat").split(' ').nth(18).map(String::from);
-        let status = proc_file(actor, "status");
+        let nice = actor.proc_file("stat").split(' ').nth(18).map(String::from);
+        let status = actor.proc_file("status");
         let cpus = status.lines().find(|line| line.starts_with("Cpus_allowed")).map(String::from);
-        (nice, cpus, proc_file(actor, "limits"), proc_file(actor, "oom_score_adj"))
+        // SAFETY: takes no pointers.
+        let io_priority = unsafe { libc::syscall(libc::SYS_ioprio_get, 1, actor.pid) };
+        (nice, io_priority, cpus, actor.proc_file("limits"), actor.proc_file("oom_score_adj"))
     };
     let (target, mut outsider) = (Actor::outside(), Actor::outside());
     let control = Actor::outside();

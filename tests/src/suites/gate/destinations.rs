@@ -1,12 +1,16 @@
 //! Whom a pass lets a session reach, and whom the gate binds.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::io::ErrorKind;
+use std::net::{Ipv4Addr, SocketAddr, TcpStream};
+use std::time::Duration;
 
 use libc::{SOCK_DGRAM, SOCK_STREAM};
 use pass_tests::probe::UNUSUAL_SOCKETS;
 use pass_tests::{DENIED, Errno, Node, Op, Probe, Server, Test, guest, test};
+use socket2::{Domain, Socket, Type};
 
 use super::LOCAL;
+use crate::suites::files::rig::Actor;
 
 pub fn tests() -> Vec<Test> {
     vec![
@@ -14,6 +18,9 @@ pub fn tests() -> Vec<Test> {
         test(tcp_needs_a_pass),
         test(udp_needs_a_pass),
         test(connected_udp_is_decided_at_its_first_datagram),
+        test(dns_reply_comes_from_the_port_that_was_asked),
+        test(outside_port_cannot_be_shared),
+        test(outside_client_cannot_connect_without_a_pass),
         test(pass_covers_one_address_port_and_protocol),
         test(block_covers_exactly_its_addresses),
         test(mapped_address_shares_verdict_and_counter_with_ipv4),
@@ -85,6 +92,46 @@ fn connected_udp_is_decided_at_its_first_datagram() {
         server.assert_received(&["granted"]);
         assert_eq!(other.arrivals(), 0);
     }
+}
+
+/// The daemon answers from another, and resolvers ignore a reply from there.
+fn dns_reply_comes_from_the_port_that_was_asked() {
+    const QUERY: &str = "id\x01\0\0\x01\0\0\0\0\0\0\x04name\x04test\0\0\x01\0\x01";
+    let mut probe = Node::shared().session("").probe();
+    for server in ["127.0.0.1:53", "[::1]:53"] {
+        probe.udp(server.parse().unwrap(), QUERY).unwrap();
+        assert_eq!(probe.call(Op::SourcePort), Ok(53), "{server}");
+    }
+}
+
+/// Promise 1. The session would get the outside socket's datagrams.
+fn outside_port_cannot_be_shared() {
+    let (mut probe, mut outsider) = (Node::shared().session("").probe(), Probe::unconfined());
+    let bind = |probe: &mut Probe, at| probe.open(at, SOCK_DGRAM).and(probe.call(Op::Bind(at)));
+    for address in [LOCAL, "::1"] {
+        let any_port = SocketAddr::new(address.parse().unwrap(), 0);
+        let owner = Socket::new(Domain::for_address(any_port), Type::DGRAM, None).unwrap();
+        owner.set_reuse_address(true).unwrap();
+        owner.bind(&any_port.into()).unwrap();
+        let taken = owner.local_addr().unwrap().as_socket().unwrap();
+        assert_eq!(bind(&mut probe, taken), Err(Errno(libc::EADDRINUSE)), "{taken}");
+        bind(&mut outsider, taken).unwrap();
+        bind(&mut probe, any_port).unwrap();
+    }
+}
+
+/// Promise 1. A client that got as far as a connection could send, though it heard nothing back.
+fn outside_client_cannot_connect_without_a_pass() {
+    let session = Node::shared().session("");
+    let mut server = Actor::inside(&session);
+    server.does("hold-socket");
+    let port = server.does("socket-listen") as u16;
+    let to = SocketAddr::new(LOCAL.parse().unwrap(), port);
+    let unanswered = TcpStream::connect_timeout(&to, Duration::from_secs(1)).unwrap_err();
+    assert_eq!(unanswered.kind(), ErrorKind::TimedOut);
+    session.grant(&format!("--listen {port}"));
+    let _client = TcpStream::connect(to).unwrap();
+    server.does("socket-accept");
 }
 
 /// Promise 1.

@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::net::{SocketAddr, TcpListener};
 
-use pass_tests::{Server, Test, test, wait_until};
+use pass_tests::{Errno, Server, Test, test, wait_until};
 
 use super::rig::Rig;
 use super::rig::act::{Actor, DENIED, Outside};
@@ -14,6 +14,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         test(cached_stand_in_follows_a_name_through_200_addresses).deadline(300),
         test(retry_reaches_another_address_when_one_falls_silent),
+        test(retry_reaches_another_address_when_one_refuses),
         test(answer_that_points_at_the_node_is_refused),
         test(one_use_pass_is_enough_where_ipv6_is_dead),
         test(name_with_only_ipv6_is_served),
@@ -67,6 +68,22 @@ fn retry_reaches_another_address_when_one_falls_silent() {
     );
     servers[used].assert_received(&["first"]);
     servers[1 - used].assert_received(&["retry"]);
+}
+
+/// A refusal comes before any retransmission, so only the socket's closing tells of it.
+fn retry_reaches_another_address_when_one_refuses() {
+    let (rig, addresses) = (Rig::new(), ["10.77.2.3", "10.77.2.4"]);
+    let mut servers = Vec::from(addresses.map(|address| far_server(address, 7003)));
+    let name = rig.host_at("pair", &addresses);
+    let session = rig.node.session(&format!("--net {name}:7003"));
+    let (to, mut probe) = (SocketAddr::new(session.resolve(&name), 7003), session.probe());
+    probe.tcp(to, "first").unwrap();
+
+    wait_until("one server has it", || servers.iter().any(|server| server.bytes() > 0));
+    servers.retain(|server| server.bytes() == 0);
+    wait_until("the other has closed", || probe.tcp(to, "") == Err(Errno(libc::ECONNREFUSED)));
+    probe.tcp(to, "retry").unwrap();
+    servers[0].assert_received(&["retry"]);
 }
 
 fn answer_that_points_at_the_node_is_refused() {

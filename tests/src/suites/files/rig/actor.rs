@@ -1,12 +1,13 @@
 //! The test's end of the probe.
 
+use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::thread::{self, JoinHandle};
 
 use pass_tests::probe::Outcome;
-use pass_tests::{Errno, Session, guest, wait_until};
+use pass_tests::{Cgroup, Errno, Session, guest, wait_until};
 
 use super::Dir;
 
@@ -51,6 +52,16 @@ impl Actor {
         let mut actor = Self { pid: 0, child, answers, stderr };
         actor.pid = actor.does("pid");
         actor
+    }
+
+    /// Moves the probe, with all that it holds.
+    pub fn move_to(&self, cgroup: &Cgroup) {
+        fs::write(format!("{}/cgroup.procs", cgroup.path), self.pid.to_string()).unwrap();
+    }
+
+    /// A file in its directory of /proc.
+    pub fn proc_file(&self, name: &str) -> String {
+        fs::read_to_string(format!("/proc/{}/{name}", self.pid)).unwrap()
     }
 
     /// Moves to a working directory.

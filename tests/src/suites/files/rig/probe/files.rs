@@ -11,10 +11,12 @@ use std::{env, ptr};
 
 use libc::{AT_FDCWD, MAP_SHARED, O_RDWR, PROT_READ, PROT_WRITE};
 
-use super::{Arguments, Held, in_child, store, system};
+use super::{Arguments, Held, in_child, store};
 
 /// Version 2, then tag, permissions and id for the owner, user 1, the group, the mask and others.
 const ACL: [u32; 11] = [2, 0x6_0001, !0, 0x4_0002, 1, 0x4_0004, !0, 0x4_0010, !0, 0x4_0020, !0];
+
+const NO_DUMP: u64 = 0x40;
 
 pub fn perform(verb: &str, args: &Arguments, held: &mut Held) -> io::Result<u64> {
     let done = |result: io::Result<()>| result.map(|()| 0);
@@ -53,8 +55,10 @@ pub fn perform(verb: &str, args: &Arguments, held: &mut Held) -> io::Result<u64>
             let acl = ACL;
             sys!(SYS_setxattr, raw(0), c"system.posix_acl_access".as_ptr(), acl.as_ptr(), 44)
         }
+        "removeacl" => sys!(SYS_removexattr, raw(0), c"system.posix_acl_access".as_ptr()),
+        #[cfg(target_arch = "x86_64")]
+        "chattr-32" => set_flags_as_32_bit(&File::open(path(0))?),
         "chattr" => {
-            const NO_DUMP: u64 = 0x40;
             let (file, mut flags) = (File::open(path(0))?, 0);
             sys!(SYS_ioctl, file.as_raw_fd(), libc::FS_IOC_GETFLAGS, &raw mut flags)?;
             flags |= NO_DUMP;
@@ -108,8 +112,30 @@ pub fn perform(verb: &str, args: &Arguments, held: &mut Held) -> io::Result<u64>
                 sys!(SYS_execveat, program, c"".as_ptr(), words.as_ptr(), 0, libc::AT_EMPTY_PATH)
             })
         }
-        _ => system::perform(verb, args),
+        _ => super::held::perform(verb, args, held),
     }
+}
+
+/// Any process can make a system call of i386, whose ioctls have a hook of their own.
+#[cfg(target_arch = "x86_64")]
+fn set_flags_as_32_bit(file: &File) -> io::Result<u64> {
+    let low = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_32BIT;
+    let flags = sys!(SYS_mmap, 0, 4, PROT_READ | PROT_WRITE, low, -1_i32)?;
+    let mut number_then_result = 54_i32;
+    // SAFETY: the page was just mapped, and the call only reads it. LLVM keeps `rbx` for itself,
+    // so that is put back.
+    unsafe {
+        (flags as *mut u32).write(NO_DUMP as u32);
+        std::arch::asm!(
+            "xchg {file}, rbx", "int 0x80", "xchg {file}, rbx",
+            file = inout(reg) i64::from(file.as_raw_fd()) => _,
+            inout("eax") number_then_result,
+            in("ecx") libc::FS_IOC32_SETFLAGS as u32,
+            in("edx") flags as u32,
+            out("r8") _, out("r9") _, out("r10") _, out("r11") _,
+        );
+    }
+    u64::try_from(number_then_result).map_err(|_| io::Error::from_raw_os_error(-number_then_result))
 }
 
 fn length(file: u64) -> io::Result<u64> {

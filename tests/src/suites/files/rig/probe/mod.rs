@@ -8,6 +8,7 @@ macro_rules! sys {
 }
 
 mod files;
+mod held;
 mod local;
 mod sockets;
 mod system;
@@ -39,6 +40,7 @@ pub fn serve() {
 struct Held {
     file: u64,
     mapping: u64,
+    socket: Option<socket2::Socket>,
 }
 
 struct Arguments(Vec<CString>);

@@ -25,6 +25,12 @@ pub fn perform(verb: &str, args: &Arguments) -> io::Result<u64> {
         }
         // The child's exit lets the tracee go.
         "trace" => in_child(|| sys!(SYS_ptrace, libc::PTRACE_SEIZE, number(0))),
+        "be-traced" => sys!(SYS_ptrace, libc::PTRACE_TRACEME),
+        "move-pages" => sys!(SYS_move_pages, number(0)),
+        "migrate-pages" => {
+            let first_node = 1u64;
+            sys!(SYS_migrate_pages, number(0), 2, &raw const first_node, &raw const first_node)
+        }
         "take-descriptor" => {
             sys!(SYS_close, sys!(SYS_pidfd_getfd, sys!(SYS_pidfd_open, number(0))?)?)
         }
@@ -36,6 +42,10 @@ pub fn perform(verb: &str, args: &Arguments) -> io::Result<u64> {
         }
         "address" => Ok(tmpfs as u64),
         "renice" => sys!(SYS_setpriority, libc::PRIO_PROCESS, number(0), 5),
+        "ionice" => {
+            const IDLE: u32 = 3 << 13;
+            sys!(SYS_ioprio_set, 1, number(0), IDLE)
+        }
         "prlimit" => {
             let limit = [99u64; 2];
             sys!(SYS_prlimit64, number(0), libc::RLIMIT_NOFILE, limit.as_ptr())
@@ -61,6 +71,16 @@ pub fn perform(verb: &str, args: &Arguments) -> io::Result<u64> {
             let map = [2u32, 4, 4, 1];
             sys!(SYS_close, sys!(SYS_bpf, 0, map.as_ptr(), size_of_val(&map))?)
         }
+        "ring-as-other" => {
+            let mut ring = io_uring::IoUring::new(1)?;
+            let personality = ring.submitter().register_personality()?;
+            let nothing = io_uring::opcode::Nop::new().build().personality(personality);
+            // SAFETY: the request points at no memory.
+            unsafe { ring.submission().push(&nothing) }.expect("the ring is empty");
+            ring.submit_and_wait(1)?;
+            let result = ring.completion().next().expect("one was awaited").result();
+            u64::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result))
+        }
         "shift-clock" => {
             let mut time = [0i64; 2];
             sys!(SYS_clock_gettime, libc::CLOCK_REALTIME, time.as_mut_ptr())?;
@@ -77,10 +97,20 @@ pub fn perform(verb: &str, args: &Arguments) -> io::Result<u64> {
         "mount" => sys!(SYS_mount, tmpfs, raw(0), tmpfs),
         "remount" => sys!(SYS_mount, 0, raw(0), 0, libc::MS_REMOUNT | libc::MS_RDONLY),
         "umount" => sys!(SYS_umount2, raw(0)),
+        "bind-mount" => sys!(SYS_mount, raw(0), raw(1), 0, libc::MS_BIND),
+        "move-mount" => sys!(SYS_move_mount, AT_FDCWD, raw(0), AT_FDCWD, raw(1)),
+        "pivot-root" => sys!(SYS_pivot_root, raw(0), raw(0)),
+        "reconfigure" => {
+            const SET_FLAG: u32 = 0;
+            const RECONFIGURE: u32 = 7;
+            let context = sys!(SYS_fspick, AT_FDCWD, raw(0))?;
+            sys!(SYS_fsconfig, context, SET_FLAG, c"ro".as_ptr())?;
+            sys!(SYS_fsconfig, context, RECONFIGURE)
+        }
         "fsmount" => {
             const CREATE: u32 = 6;
             const FROM_DESCRIPTOR: u32 = 4;
-            let context = sys!(SYS_fsopen, tmpfs)?;
+            let context = sys!(SYS_fsopen, args.0.get(1).map_or(tmpfs, |kind| kind.as_ptr()))?;
             sys!(SYS_fsconfig, context, CREATE)?;
             let mount = sys!(SYS_fsmount, context)?;
             sys!(SYS_move_mount, mount, c"".as_ptr(), AT_FDCWD, raw(0), FROM_DESCRIPTOR)?;

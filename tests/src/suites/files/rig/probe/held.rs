@@ -1,0 +1,43 @@
+//! Requests that take a socket or a BPF map step by step, so that the probe can be moved between.
+
+use std::io;
+use std::net::{Shutdown, SocketAddr};
+
+use socket2::{Domain, Socket, Type};
+
+use super::{Arguments, Held, system};
+
+pub fn perform(verb: &str, args: &Arguments, held: &mut Held) -> io::Result<u64> {
+    let done = |result: io::Result<()>| result.map(|()| 0);
+    let socket = || held.socket.as_ref().expect("the probe holds no socket");
+    let address = || args.0[0].to_str().unwrap().parse::<SocketAddr>().unwrap().into();
+    match verb {
+        "hold-socket" => {
+            held.socket = Some(Socket::new(Domain::IPV4, Type::STREAM, None)?);
+            Ok(0)
+        }
+        "socket-bind" => done(socket().bind(&address())),
+        "socket-connect" => done(socket().connect(&address())),
+        "socket-listen" => {
+            socket().listen(1)?;
+            Ok(socket().local_addr()?.as_socket().map_or(0, |at| at.port().into()))
+        }
+        "socket-accept" => socket().accept().map(|_| 0),
+        "socket-send" => socket().send(b"!").map(|length| length as u64),
+        "socket-shutdown" => done(socket().shutdown(Shutdown::Both)),
+
+        "hold-bpf-map" => {
+            // An array of one four-byte value.
+            let map = [2u32, 4, 4, 1];
+            held.file = sys!(SYS_bpf, 0, map.as_ptr(), size_of_val(&map))?;
+            Ok(0)
+        }
+        "bpf-store" | "bpf-load" => {
+            let (key, mut value) = (0u32, 7u32);
+            let request = [held.file, &raw const key as u64, &raw mut value as u64, 0];
+            let command = if verb == "bpf-load" { 1 } else { 2 };
+            sys!(SYS_bpf, command, request.as_ptr(), size_of_val(&request)).map(|_| value.into())
+        }
+        _ => system::perform(verb, args),
+    }
+}
