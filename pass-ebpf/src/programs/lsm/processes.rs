@@ -15,7 +15,7 @@ hook!(task_kill, |arguments| {
     reach(arguments.pointer(0), Operation::Signal, arguments.number(2) == 0)
 });
 
-// Also guards /proc/PID/mem, environ and fd, process_vm_readv, pidfd_getfd and perf.
+// Also guards /proc/PID/mem, environ and fd, process_vm_readv, pidfd_getfd, move_pages and perf.
 hook!(ptrace_access_check, |arguments| {
     // Whoever steers the runtime is as unconfined as it is.
     if runtime::is(arguments.pointer(0)) && confined().is_some() {
@@ -30,7 +30,6 @@ hook!(task_setnice, steer);
 hook!(task_setioprio, steer);
 hook!(task_setscheduler, steer);
 hook!(task_setrlimit, steer);
-hook!(task_movememory, steer);
 
 // The other way out is writing to a cgroup's files, which `file_open` refuses.
 hook!(task_alloc, |arguments| {
