@@ -10,6 +10,7 @@ pub fn tests() -> Vec<Test> {
         test(revocation_ends_every_write_through_an_open_descriptor),
         test(revocation_kills_the_holder_of_a_shared_writable_mapping),
         test(last_use_leaves_the_descriptor_writable),
+        test(last_use_leaves_the_descriptor_writable_among_many_passes),
         test(descriptor_opened_before_the_session_needs_a_pass),
     ]
 }
@@ -121,6 +122,20 @@ fn last_use_leaves_the_descriptor_writable() {
     actor.is_denied("append file");
     actor.does("write");
     assert_eq!(dir.text("file"), "ww");
+}
+
+/// Promise 2. The daemon takes spent grants out of long chains, where a write must still find one.
+fn last_use_leaves_the_descriptor_writable_among_many_passes() {
+    let (dir, session) = (Dir::scratch(), Node::shared().session(""));
+    let flags = format!("--write {} --uses 1", dir.put("file", ""));
+    let [older @ .., _newest] = [(); 5].map(|()| session.grant(&flags));
+    let mut actor = holder(&session, &dir, "file");
+    for pass in older {
+        Node::shared().cli(&format!("revoke {}", pass.id())).ok();
+    }
+    actor.is_denied("append file");
+    actor.does("write");
+    assert_eq!(dir.text("file"), "w");
 }
 
 /// Promise 1.
