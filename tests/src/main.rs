@@ -11,7 +11,8 @@ use pass_tests::runner::{self, Phase};
 use pass_tests::{guest, probe};
 
 const USAGE: &str = "usage: pass-tests list | run AGENT TEST... | resume AGENT TEST | demo AGENT
-Use `cargo xtask test` or `cargo xtask demo`, which boot the guest that these need.";
+       pass-tests hooks AGENT [PROGRAM...]
+Use `cargo xtask test`, `demo` or `hooks`, which boot the guest that these need.";
 
 fn main() -> ExitCode {
     let args: Vec<String> = env::args().skip(1).collect();
@@ -27,6 +28,10 @@ fn main() -> ExitCode {
         ["demo", agent] => {
             guest::prepare(agent);
             demo::run();
+        }
+        ["hooks", agent, only @ ..] => {
+            guest::prepare(agent);
+            return suites::hooks::check(&suites::all(), only);
         }
         // The binary runs itself for the rest.
         ["body", name] => runner::run_body(&suites::all(), name, Phase::First),

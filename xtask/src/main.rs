@@ -5,6 +5,7 @@ mod bench;
 mod build;
 mod demo;
 mod dist;
+mod hooks;
 mod host;
 mod lint;
 mod sandbox;
@@ -28,6 +29,10 @@ enum Task {
     Test(test::Args),
     /// Kill, upgrade and cut the power of a node under load, in a VM
     Soak(test::soak::Args),
+    /// Check random operations against a model, in a VM
+    Model(test::model::Args),
+    /// Switch each kernel program off in turn, in a VM, and show that its test fails
+    Hooks(hooks::Args),
     /// Show the gate at work in a VM, with curl and mock servers
     Demo(demo::Args),
     /// Measure against no enforcement: the network natively, or `files` in a VM
@@ -51,6 +56,8 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Vm(args) => vm::run(args),
         Task::Test(args) => Ok(test::run(&args)),
         Task::Soak(args) => Ok(test::soak::run(args)),
+        Task::Model(args) => Ok(test::model::run(args)),
+        Task::Hooks(args) => hooks::run(args),
         Task::Demo(args) => demo::run(&args),
         Task::Bench(args) => bench::run(&args),
         Task::Dist(args) => dist::run(&args).map(|()| ExitCode::SUCCESS),

@@ -2,19 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::os::fd::{FromRawFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 
-use crate::{guest, wait_until};
+use crate::{bpf, guest, wait_until};
 
 /// How a BPF object begins: 64-bit little-endian ELF, padding, relocatable, machine 247.
 const HEADER: &[u8] = b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0\x01\0\xf7\0";
 /// Within that padding, which no reader looks at.
 const SPARE: u64 = 12;
-
-const BPF_PROG_GET_NEXT_ID: i32 = 11;
-const BPF_PROG_GET_FD_BY_ID: i32 = 13;
-const BPF_OBJ_GET_INFO_BY_FD: i32 = 15;
 
 /// A copy of the binary under test whose kernel programs do the same, but have another hash for
 /// each `n` above zero.
@@ -27,20 +22,31 @@ pub fn other_build(n: u32) -> String {
 
 /// Like [`other_build`], in place.
 pub fn make_other_build(binary: &str, n: u32) {
-    let bytes = fs::read(binary).unwrap();
-    // SAFETY: both pointers come with their slices' lengths. A search in Rust takes many seconds
-    // when this crate is unoptimised.
-    let found = unsafe {
-        libc::memmem(bytes.as_ptr().cast(), bytes.len(), HEADER.as_ptr().cast(), HEADER.len())
-    };
-    assert!(!found.is_null(), "{binary} embeds no unchanged BPF object");
-    let at = (found.addr() - bytes.as_ptr().addr()) as u64 + SPARE;
+    let at = find_object(&fs::read(binary).unwrap()) as u64 + SPARE;
     fs::File::options()
         .write(true)
         .open(binary)
         .unwrap()
         .write_all_at(&n.to_le_bytes(), at)
         .unwrap();
+}
+
+/// The names of the kernel programs that the binary under test embeds.
+pub fn embedded_programs() -> BTreeSet<String> {
+    let binary = fs::read(guest::AGENT).unwrap();
+    // A copy, because the parser wants it aligned.
+    let object = binary[find_object(&binary)..].to_vec();
+    aya_obj::Object::parse(&object).unwrap().programs.into_keys().collect()
+}
+
+fn find_object(binary: &[u8]) -> usize {
+    // SAFETY: both pointers come with their slices' lengths. A search in Rust takes many seconds
+    // when this crate is unoptimised.
+    let found = unsafe {
+        libc::memmem(binary.as_ptr().cast(), binary.len(), HEADER.as_ptr().cast(), HEADER.len())
+    };
+    assert!(!found.is_null(), "the binary embeds no unchanged BPF object");
+    found.addr() - binary.as_ptr().addr()
 }
 
 /// The ids of the BPF programs in the kernel, but for those that systemd replaces whenever it
@@ -50,10 +56,7 @@ pub struct Programs(BTreeSet<u32>);
 
 impl Programs {
     pub fn now() -> Self {
-        let next = |id: &u32| {
-            let mut ids = [*id, 0];
-            bpf(BPF_PROG_GET_NEXT_ID, &mut ids).map(|_| ids[1])
-        };
+        let next = |id: &u32| bpf::program_after(*id);
         let is_counted = |id: &u32| name_of(*id).is_some_and(|name| !name.starts_with(b"sd_"));
         Self(std::iter::successors(next(&0), next).filter(is_counted).collect())
     }
@@ -70,19 +73,7 @@ impl Programs {
 
 /// `None` if the program has just gone.
 fn name_of(id: u32) -> Option<Vec<u8>> {
-    let descriptor = bpf(BPF_PROG_GET_FD_BY_ID, &mut [id])?;
-    // SAFETY: the kernel has just made the descriptor, and nothing else owns it.
-    let _open = unsafe { OwnedFd::from_raw_fd(descriptor) };
     // `struct bpf_prog_info`, up to the end of its name.
-    let mut info = [0_u8; 80];
-    let place = info.as_mut_ptr().expose_provenance() as u64;
-    let mut request = [descriptor as u32, info.len() as u32, place as u32, (place >> 32) as u32];
-    bpf(BPF_OBJ_GET_INFO_BY_FD, &mut request).map(|_| info[64..].to_vec())
-}
-
-fn bpf(command: i32, attributes: &mut [u32]) -> Option<i32> {
-    let size = size_of_val(attributes);
-    // SAFETY: the commands above write only to the attributes, and to a buffer that these describe.
-    let result = unsafe { libc::syscall(libc::SYS_bpf, command, attributes.as_mut_ptr(), size) };
-    (result >= 0).then_some(result as i32)
+    let info: [u32; 20] = bpf::info(&bpf::program(id).ok()?);
+    Some(info[16..].iter().flat_map(|word| word.to_ne_bytes()).collect())
 }

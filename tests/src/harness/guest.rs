@@ -7,7 +7,7 @@ use std::{env, fs, io, process, thread};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub use crate::builds::{Programs, make_other_build, other_build};
+pub use crate::builds::{Programs, embedded_programs, make_other_build, other_build};
 use crate::{Cgroup, sh};
 
 /// The binary under test, where every user can run it.

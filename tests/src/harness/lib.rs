@@ -13,9 +13,11 @@
 //! | see what really arrived | [`Server`] |
 //! | run Docker or Podman | [`Engine`] |
 //! | upgrade | [`guest::other_build`], [`Node::program`], [`guest::Programs`] |
+//! | take one kernel program away | [`SwitchedOff`] |
 //! | wait | [`wait_until`] |
 //! | change the guest's clock, disks, addresses or power | [`guest`] |
 
+mod bpf;
 mod builds;
 mod cgroup;
 mod command;
@@ -26,6 +28,7 @@ pub mod probe;
 pub mod runner;
 mod server;
 mod session;
+mod switch;
 mod wait;
 
 pub use cgroup::Cgroup;
@@ -36,4 +39,5 @@ pub use probe::{DENIED, Errno, Op, Probe};
 pub use runner::{Test, arm64_script, test};
 pub use server::Server;
 pub use session::{Pass, Receipts, Session};
+pub use switch::SwitchedOff;
 pub use wait::{PATIENCE, wait_until};

@@ -199,7 +199,7 @@ impl Node {
         code_of(self.daemon.take().expect("it was just signalled").wait().unwrap())
     }
 
-    fn is_listening(&self) -> bool {
+    pub fn is_listening(&self) -> bool {
         UnixStream::connect(self.path("run/admin.sock")).is_ok()
     }
 

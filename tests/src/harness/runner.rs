@@ -14,7 +14,7 @@ const WORKERS: usize = 2;
 
 /// A test and what it needs.
 pub struct Test {
-    name: &'static str,
+    pub name: &'static str,
     body: Box<dyn Fn() + Sync>,
     boot: Boot,
     deadline: Duration,
@@ -39,6 +39,13 @@ enum Boot {
 pub enum Phase {
     First,
     AfterPowerCut,
+}
+
+/// How a test failed.
+pub struct Failure {
+    pub output: String,
+    /// It was ended at its deadline.
+    pub is_overdue: bool,
 }
 
 /// Registers a function. Its path below `suites` is the test's name.
@@ -196,6 +203,22 @@ fn find<'a>(tests: &'a [Test], name: &str) -> &'a Test {
 }
 
 fn supervise(test: &Test, phase: Phase) -> bool {
+    let started = Instant::now();
+    let result = attempt(test, phase);
+    let (name, took) = (test.name, started.elapsed().as_secs_f32());
+    match &result {
+        Ok(()) => println!("test {name} ... ok ({took:.1}s)"),
+        Err(Failure { output, is_overdue }) => {
+            let why = if *is_overdue { ", at its deadline" } else { "" };
+            let output = output.trim().replace('\n', "\n    ");
+            println!("test {name} ... FAILED ({took:.1}s{why})\n    {output}");
+        }
+    }
+    result.is_ok()
+}
+
+/// Runs one test in a prepared guest, and prints nothing.
+pub fn attempt(test: &Test, phase: Phase) -> Result<(), Failure> {
     let verb = match phase {
         Phase::First => "body",
         Phase::AfterPowerCut => "resumed-body",
@@ -219,14 +242,9 @@ fn supervise(test: &Test, phase: Phase) -> bool {
     child.kill().unwrap();
     child.wait().unwrap();
 
-    let (name, took) = (test.name, started.elapsed().as_secs_f32());
-    let passed = status.is_some_and(|status| status.success());
-    if passed {
-        println!("test {name} ... ok ({took:.1}s)");
-    } else {
-        let output = String::from_utf8_lossy(&fs::read(log_path).unwrap()).replace('\n', "\n    ");
-        let why = if status.is_none() { ", at its deadline" } else { "" };
-        println!("test {name} ... FAILED ({took:.1}s{why})\n    {}", output.trim());
+    if status.is_some_and(|status| status.success()) {
+        return Ok(());
     }
-    passed
+    let output = String::from_utf8_lossy(&fs::read(log_path).unwrap()).into_owned();
+    Err(Failure { output, is_overdue: status.is_none() })
 }

@@ -26,6 +26,7 @@ struct State {
     arrivals: Vec<Arrival>,
     /// The most that one look reads from one connection.
     read_limit: u64,
+    is_idle: bool,
 }
 
 enum Source {
@@ -61,6 +62,12 @@ impl Server {
     /// Reads slowly, so that a sender's data waits in its socket.
     pub fn slow(self) -> Self {
         self.state.lock().unwrap().read_limit = 8192;
+        self
+    }
+
+    /// Takes nothing in between queries. Under emulation, waking up for that is costly.
+    pub fn idle(self) -> Self {
+        self.state.lock().unwrap().is_idle = true;
         self
     }
 
@@ -110,10 +117,17 @@ impl Server {
     }
 
     fn serve(address: SocketAddr, source: Source) -> Self {
-        let state = Arc::new(Mutex::new(State { source, arrivals: vec![], read_limit: u64::MAX }));
+        let state = Arc::new(Mutex::new(State {
+            source,
+            arrivals: vec![],
+            read_limit: u64::MAX,
+            is_idle: false,
+        }));
         let weak = Arc::downgrade(&state);
         thread::spawn(move || {
-            while weak.upgrade().map(|state| state.lock().unwrap().take_in()).is_some() {
+            while let Some(state) = weak.upgrade().filter(|state| !state.lock().unwrap().is_idle) {
+                state.lock().unwrap().take_in();
+                drop(state);
                 thread::sleep(TICK);
             }
         });

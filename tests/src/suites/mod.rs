@@ -7,8 +7,10 @@ mod fleet;
 mod gate;
 mod gateway;
 mod harness;
+pub mod hooks;
 mod kubernetes;
 mod landlock;
+mod model;
 pub mod names;
 mod operations;
 mod packages;
@@ -33,6 +35,8 @@ pub fn all() -> Vec<Test> {
         profiles::tests(),
         fleet::tests(),
         kubernetes::tests(),
+        hooks::tests(),
+        model::tests(),
         soak::tests(),
         views::tests(),
     ]

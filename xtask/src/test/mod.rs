@@ -1,6 +1,7 @@
 //! `cargo xtask test`.
 
 mod end_to_end;
+pub mod model;
 mod needs;
 pub mod soak;
 mod unit;
