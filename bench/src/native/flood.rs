@@ -72,11 +72,12 @@ pub struct Job {
 pub(super) fn flood(bench: &Bench) -> Result<()> {
     let config = format!("upstream_ca = '{}'", bench.lab.dir().join(origin::CA).display());
     let node = bench.another_node("flood", &config)?;
+    let _sink = UdpSocket::bind(("0.0.0.0", PLAIN_PORT))?;
     let (address, name) = (GRANTED.address, GRANTED.name);
     let mandate = json!({"allow": [
         "refund",
         {"net": format!("{address}:{PLAIN_PORT}")},
-        {"net": ([0, 1].map(|step| format!("udp://{address}:{}", PLAIN_PORT + step)))},
+        {"net": format!("udp://127.0.0.0/24:{PLAIN_PORT}")},
         {"http": format!("POST https://{name}:{}/*", origin::PORT)},
     ]});
     fs::write(bench.lab.dir().join("flood.json"), mandate.to_string())?;
@@ -160,10 +161,9 @@ impl Job {
         let counts = match self.input {
             Input::Nothing => during(FLOOD, |index| Ok(batch(index).map(hint::black_box).count()))?,
             Input::Commits => {
-                let to = |index: &usize| (GRANTED.address, PLAIN_PORT + (index % 2) as u16);
-                during(FLOOD, |index| {
-                    Ok(batch(index).filter(|n| socket.connect(to(n)).is_ok()).count())
-                })?
+                const SCATTERED: usize = 1000;
+                let job = client::Job::new(Work::Scatter, SCATTERED, "", PLAIN_PORT);
+                during(FLOOD, |_| job.run().map(|_| SCATTERED))?
             }
             Input::Denials => {
                 // Each port is another denial, so that the kernel cannot merge them.

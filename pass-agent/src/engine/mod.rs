@@ -74,6 +74,9 @@ const SECOND: u64 = 1000 * MILLISECOND;
 /// Kernel receipts wait this long for company. Until they are read, no commit wakes the daemon.
 const RING_INTERVAL: u64 = 25 * MILLISECOND;
 
+/// While callers come, a turn reads no more, so that none waits for another session's flood.
+const RECORDS_A_JOB: usize = 32;
+
 pub struct Engine {
     state: State,
     log: Log,
@@ -120,6 +123,8 @@ pub struct Engine {
     alarm: TimerFd,
     alarm_due: Option<u64>,
     next_ring_read: u64,
+    /// Until when another job is to be expected.
+    callers_until: u64,
     next_housekeeping: u64,
     has_lingering_links: bool,
     is_pruning_due: bool,
@@ -251,6 +256,7 @@ impl Engine {
             alarm: TimerFd::new(ClockId::CLOCK_BOOTTIME, TimerFlags::TFD_CLOEXEC)?,
             alarm_due: None,
             next_ring_read: 0,
+            callers_until: 0,
             next_housekeeping: 0,
             has_lingering_links: true,
             is_pruning_due: false,
@@ -359,9 +365,17 @@ impl Engine {
     fn turn(&mut self) -> Result<()> {
         let replies: Vec<_> = self.inbox.take().into_iter().map(|job| job(self)).collect();
         let now = sys::boot_ns();
+        if !replies.is_empty() {
+            self.callers_until = now + RING_INTERVAL;
+        }
         self.run_timers(now);
         if now >= self.next_ring_read && self.rings.iter().any(RingReader::has_unread) {
-            let more = self.read_rings();
+            let batch = if now < self.callers_until {
+                RECORDS_A_JOB * replies.len().max(1)
+            } else {
+                receipts::BATCH
+            };
+            let more = self.read_rings(batch);
             self.next_ring_read = if more { now } else { now + RING_INTERVAL };
         }
         self.tend_link(now);

@@ -15,7 +15,7 @@ use super::{Effect, Engine, Notice, describe};
 use crate::{sys, text};
 
 /// Records of one ring in one turn.
-const BATCH: usize = 8192;
+pub const BATCH: usize = 8192;
 
 impl Engine {
     /// Skips what the log holds already, and counts anew what each session has waiting.
@@ -37,14 +37,14 @@ impl Engine {
         }
     }
 
-    /// Reads a batch from each ring, and says whether more is ready.
-    pub(super) fn read_rings(&mut self) -> bool {
+    /// Reads up to `batch` records from each ring, and says whether more is ready.
+    pub(super) fn read_rings(&mut self, batch: usize) -> bool {
         let (now, mut bytes, mut more) = (sys::now(), Vec::new(), false);
         self.spelling.follow_mounts();
         let (mut spent, mut dialled) = (HashSet::new(), HashSet::new());
         for ring in Ring::ALL {
             let mut count = 0;
-            while count < BATCH
+            while count < batch
                 && self.log.has_room()
                 && let Some(record) = self.rings[ring as usize].read()
             {
@@ -61,7 +61,7 @@ impl Engine {
                 }
                 count += 1;
             }
-            more |= count == BATCH;
+            more |= count == batch;
         }
         more
     }
@@ -69,7 +69,7 @@ impl Engine {
     /// Reads all that is in the rings now, however fast more arrives.
     pub(super) fn drain_rings(&mut self) {
         let ends = self.rings.each_ref().map(|ring| ring.end());
-        while self.read_rings()
+        while self.read_rings(BATCH)
             && self.rings.iter().zip(ends).any(|(ring, end)| ring.position() < end)
         {}
     }

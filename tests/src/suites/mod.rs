@@ -7,9 +7,11 @@ mod fleet;
 mod gate;
 mod gateway;
 mod harness;
+pub mod hooks;
 mod kubernetes;
 mod landlock;
 mod limits;
+mod model;
 pub mod names;
 mod operations;
 mod packages;
@@ -35,6 +37,8 @@ pub fn all() -> Vec<Test> {
         profiles::tests(),
         fleet::tests(),
         kubernetes::tests(),
+        hooks::tests(),
+        model::tests(),
         soak::tests(),
         views::tests(),
     ]
