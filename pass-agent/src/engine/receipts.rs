@@ -53,7 +53,11 @@ impl Engine {
                 *self.read[ring as usize].entry(event.session).or_default() +=
                     Ring::footprint(bytes.len());
                 self.record_event(ring, &event, text, now);
-                if ring == Ring::Receipts && spent.insert(event.grant) {
+                if ring == Ring::Receipts
+                    && spent.insert(event.grant)
+                    // A write through an open file looks its grant up again, spent or not.
+                    && self.state.grants.get(&event.grant).and_then(super::grants::written).is_none()
+                {
                     self.effects.push(Effect::Spent(event.grant));
                 }
                 if event.name != 0 && dialled.insert((event.session, event.name)) {

@@ -231,17 +231,17 @@ impl State {
                 matches!(revoked, Revoked::Epoch(_)).then_some(Reason::EpochDrift),
             );
             if matches!(revoked, Revoked::Session(_) | Revoked::Epoch(_)) {
-                let (epoch, generation) =
-                    (&mut session.opening.binding.epoch, session.generation.to_string());
-                // An epoch can be set by hand, and the new one must differ from that too.
-                let next = if epoch.as_ref() == Some(&generation) {
-                    format!("{generation}+")
-                } else {
-                    generation
-                };
-                session
-                    .revoked_epochs
-                    .extend(epoch.replace(next).filter(|_| matches!(revoked, Revoked::Session(_))));
+                session.past_epochs.extend(session.opening.binding.epoch.take());
+                // An epoch can be set by hand, and the new one must differ from those too.
+                let mut next = session.generation.to_string();
+                while session.past_epochs.contains(&next) || session.revoked_epochs.contains(&next)
+                {
+                    next.push('+');
+                }
+                session.opening.binding.epoch = Some(next);
+                if matches!(revoked, Revoked::Session(_)) {
+                    session.revoked_epochs.append(&mut session.past_epochs);
+                }
                 session.is_distrusted |= matches!(revoked, Revoked::Session(_));
                 session.revoked_at =
                     matches!(revoked, Revoked::Session(_)).then_some(time).or(session.revoked_at);

@@ -30,6 +30,9 @@ pub struct Session {
     /// What took its grants off the fast lane, until it is given new ones.
     pub drift: Option<Reason>,
     pub revoked_epochs: BTreeSet<String>,
+    /// Earlier epochs. Their passes only drift, until the session's passes are revoked.
+    #[serde(default)]
+    pub past_epochs: BTreeSet<String>,
     /// When all of its passes were last revoked.
     pub revoked_at: Option<Timestamp>,
     pub grants: BTreeSet<Handle>,
@@ -119,6 +122,7 @@ impl Session {
             generation: 1,
             drift: None,
             revoked_epochs: BTreeSet::new(),
+            past_epochs: BTreeSet::new(),
             revoked_at: None,
             grants: BTreeSet::new(),
             base_grants: 0,
@@ -182,7 +186,7 @@ impl Session {
         }
         let binding = &mut self.opening.binding;
         binding.state_digest = update.state_digest.clone().or(binding.state_digest.take());
-        binding.epoch = update.epoch.clone().or(binding.epoch.take());
+        self.past_epochs.extend(update.epoch.clone().and_then(|new| binding.epoch.replace(new)));
         self.opening.predicates.extend(update.predicates.clone());
         for (tool, digest) in &update.tool_schemas {
             self.tool_schemas.insert(fold(tool), digest.clone());
