@@ -22,7 +22,7 @@ pub async fn receive(listener: TcpListener, flows: Rc<Flows>, door: Option<Door>
             sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let _ = stream.set_nodelay(true);
+        let _ = crate::resolver::take_over(&stream);
         match gateway::dialled_port(&stream).zip(door.clone()) {
             Some((port, door)) => connections.spawn_local(door.serve(stream, port)),
             None => {

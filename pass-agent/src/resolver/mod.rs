@@ -31,6 +31,7 @@ use pass_common::{
 };
 use tokio::task::{JoinHandle, spawn_local};
 
+pub use self::serve::take_over;
 use self::{
     book::{Book, Known, Tables},
     hosts::Hosts,

@@ -159,7 +159,7 @@ impl Server {
     }
 
     async fn converse(self: Rc<Self>, mut stream: TcpStream) -> Option<()> {
-        stream.set_nodelay(true).ok()?;
+        take_over(&stream).ok()?;
         loop {
             let exchange = async {
                 let mut bytes = vec![0; stream.read_u16().await.ok()?.into()];
@@ -280,6 +280,12 @@ impl Server {
         let index = truncated.iter().position(|(reply, _)| reply.queries == query.queries)?;
         Some(Answer::Records(truncated.remove(index).0.answers))
     }
+}
+
+/// Readies a connection that came to one of these listeners. Its handshake has shown whose it is. A
+/// reset has no mark, and with the listener's filter it would never be seen.
+pub fn take_over(stream: &TcpStream) -> io::Result<()> {
+    socket2::SockRef::from(stream).detach_filter().and_then(|()| stream.set_nodelay(true))
 }
 
 /// A loopback socket that takes only packets which the egress program has marked as a session's.

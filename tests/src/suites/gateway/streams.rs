@@ -11,6 +11,7 @@ use super::lab::{CURL, Lab};
 
 pub fn tests() -> Vec<Test> {
     vec![
+        test(port_of_a_connection_that_was_reset_serves_again_at_once).on_any_kernel(),
         test(large_uploads_stream_or_spool_in_little_memory).on_any_kernel().deadline(600),
         test(slow_clients_time_out_and_hold_up_no_other_session).on_any_kernel(),
         test(response_streams_and_ends_with_its_pass).on_any_kernel(),
@@ -133,4 +134,21 @@ fn upgrade_needs_a_pass_that_says_so() {
         assert_eq!(lab.script(&agent, script).reply().ok().stdout, expected);
     }
     lab.assert_got(&["GET HOST/socket"]);
+}
+
+/// The gateway, the session's API and its DNS.
+fn port_of_a_connection_that_was_reset_serves_again_at_once() {
+    let lab = Lab::new();
+    let agent = lab.under("allow = { http = 'GET https://HOST/*' }");
+    let client = r#"
+import socket, struct
+for server in [("HOST", 443), ("pass.internal", 80), ("192.0.2.53", 53)]:
+    source = ("127.0.0.1", 0)
+    for _ in range(3):
+        client = socket.create_connection(server, 15, source)
+        source = client.getsockname()
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        client.close()
+"#;
+    lab.script(&agent, &format!("/usr/bin/python3 -c '{client}'")).reply().ok();
 }
