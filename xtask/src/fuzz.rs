@@ -3,6 +3,8 @@
 use std::fs::{self, File};
 use std::path::Path;
 use std::process::{Command, ExitCode};
+use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
@@ -64,41 +66,46 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     Ok(if total.findings == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-/// libFuzzer goes by the wall clock, so on a busy machine it runs again until it has had its time.
-fn fuzz(binary: &Path, name: &str, place: &Path, cpu_seconds: f64) -> Result<Tally> {
+/// libFuzzer's own limit goes by the wall clock, which says little on a busy machine.
+fn fuzz(binary: &Path, name: &str, place: &Path, wanted_seconds: f64) -> Result<Tally> {
     let (corpus, log) = (place.join("corpus"), place.join("log"));
     fs::create_dir_all(&corpus)?;
-    let (start, mut tally) = (children_cpu_seconds()?, Tally::default());
-    while tally.cpu_seconds < cpu_seconds && tally.findings == 0 {
-        let status = Command::new(binary)
-            .current_dir(host::workspace())
-            .env("PASS_FUZZ_TARGET", name)
-            .env("PASS_FUZZ_SEEDS", &corpus)
-            .args(OPTIONS)
-            .arg(format!("-max_total_time={}", (cpu_seconds - tally.cpu_seconds).ceil()))
-            .arg(format!("-artifact_prefix={}/", place.display()))
-            .arg(&corpus)
-            .stderr(File::create(&log)?)
-            .status()?;
-        let output = String::from_utf8_lossy(&fs::read(&log)?).into_owned();
-        let count = |line: &str| {
-            line.strip_prefix("stat::number_of_executed_units:")?.trim().parse::<u64>().ok()
-        };
-        tally.executions += output.lines().find_map(count).unwrap_or(0);
-        tally.cpu_seconds = children_cpu_seconds()? - start;
-        if !status.success() {
-            eprintln!("{name} failed ({status}); see {}", log.display());
-            tally.findings += 1;
+    let scratch = tempfile::tempdir()?;
+    let stop = scratch.path().join("stop");
+    let mut fuzzer = Command::new(binary)
+        .current_dir(host::workspace())
+        .env("PASS_FUZZ_TARGET", name)
+        .env("PASS_FUZZ_SEEDS", &corpus)
+        .args(OPTIONS)
+        .arg(format!("-stop_file={}", stop.display()))
+        .arg(format!("-artifact_prefix={}/", place.display()))
+        .arg(&corpus)
+        .stderr(File::create(&log)?)
+        .spawn()?;
+    let (status, cpu_seconds) = loop {
+        thread::sleep(Duration::from_millis(250));
+        let used = cpu_seconds(fuzzer.id())?;
+        match fuzzer.try_wait()? {
+            Some(status) => break (status, used),
+            // An empty file does not stop it.
+            None if used >= wanted_seconds => fs::write(&stop, "stop")?,
+            None => {}
         }
+    };
+    if !status.success() {
+        eprintln!("{name} failed ({status}); see {}", log.display());
     }
-    Ok(tally)
+    let count =
+        |line: &str| line.strip_prefix("stat::number_of_executed_units:")?.trim().parse().ok();
+    let executions = String::from_utf8_lossy(&fs::read(&log)?).lines().find_map(count).unwrap_or(0);
+    Ok(Tally { cpu_seconds, executions, findings: (!status.success()).into() })
 }
 
-/// `cutime` and `cstime` of proc_pid_stat(5), which count hundredths.
-fn children_cpu_seconds() -> Result<f64> {
-    let stat = fs::read_to_string("/proc/self/stat")?;
-    let fields = stat.rsplit_once(") ").context("/proc/self/stat has no name")?.1.split(' ');
-    Ok(fields.skip(13).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()? / 100.0)
+/// `utime` and `stime` of proc_pid_stat(5), which count hundredths.
+fn cpu_seconds(pid: u32) -> Result<f64> {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat"))?;
+    let fields = stat.rsplit_once(") ").context("a process's stat has no name")?.1.split(' ');
+    Ok(fields.skip(11).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()? / 100.0)
 }
 
 impl Tally {
