@@ -12,13 +12,14 @@ pub mod rust;
 pub mod toolchains;
 
 use std::fs::File;
+use std::process::Command;
 
 use anyhow::Result;
 
 pub use kernel::{Image, Kernel};
 
 use crate::arch::Arch;
-use crate::host;
+use crate::host::{self, Run};
 
 /// Everything that building and testing need.
 pub fn run() -> Result<()> {
@@ -29,9 +30,10 @@ pub fn run() -> Result<()> {
 /// The part that building the binary needs.
 pub fn for_building() -> Result<()> {
     let _turn = take_turn()?;
-    // etcd's client generates its messages as it builds.
-    if std::process::Command::new("protoc").arg("--version").output().is_err() {
-        apt::install(["protobuf-compiler"])?;
+    // etcd's client generates its messages as it builds. Debian packs what they import apart.
+    let imports = "/dev/null google/protobuf/descriptor.proto";
+    if Command::new("protoc").arg("-o").args(imports.split(' ')).read().is_err() {
+        apt::install(["protobuf-compiler", "libprotobuf-dev"])?;
     }
     rust::install_components()?;
     linker::install()
