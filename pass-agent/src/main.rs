@@ -1,17 +1,17 @@
 //! The one binary: daemon and command line. A module imports only from the groups above it.
 
 mod config;
-mod environment;
+mod profiles;
 mod protocol;
 mod sys;
 mod text;
 
 mod client;
+mod environment;
 mod kernel;
 mod keys;
 mod log;
 mod mandate_file;
-mod profiles;
 
 mod fleet;
 mod plan;
@@ -21,8 +21,9 @@ mod engine;
 mod landlock;
 
 mod api;
-mod gateway;
 mod resolver;
+
+mod gateway;
 
 mod daemon;
 mod views;

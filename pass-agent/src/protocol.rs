@@ -12,7 +12,7 @@ use pass_common::{
     mandate::Mandate,
     pass::{Binding, SignedPass},
     reason::{Lane, Reason, Refusal},
-    record::{Container, Member, Mode, Protected, Text, Trust, TrustedKey, Update},
+    record::{CaFiles, Container, Member, Mode, Protected, Text, TrustedKey, Update},
     review::{self, Item, Ruling},
     state::Denial,
     statement::{Content, Credential, PublicKey, Statement},
@@ -95,7 +95,7 @@ pub struct OpenSession {
     pub secrets: Vec<Secret>,
     /// By name. One that is not here must be installed on the node.
     pub secret_values: BTreeMap<String, String>,
-    pub trust: Option<Trust>,
+    pub trust: Option<CaFiles>,
     /// The daemon fills this in, from who calls.
     #[serde(skip)]
     pub member: Option<Member>,

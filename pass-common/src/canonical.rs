@@ -15,6 +15,13 @@ pub const MAX_INTEGER: u64 = (1 << 53) - 1;
 /// serde_json's `Value` reads an object with this key as the JSON in its text, or fails.
 const RAW_VALUE: &str = "$serde_json::private::RawValue";
 
+/// Text that many records repeat.
+pub type Text = std::sync::Arc<str>;
+
+pub fn json_len(value: &impl Serialize) -> usize {
+    serde_json::to_vec(value).expect("it is plain JSON").len()
+}
+
 /// A SHA-256 digest, written as lower-case hex.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Digest(pub [u8; 32]);

@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     canonical::{Digest, MAX_INTEGER},
-    record::Pruning,
     statement::{is_signed, sign},
 };
 
@@ -22,6 +21,13 @@ pub const CHECKPOINT: &str = "checkpoint";
 pub struct Tip {
     pub seq: u64,
     pub hash: Digest,
+}
+
+/// The log is about to lose its records up to this one, which were all written by `until`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Pruning {
+    pub through: Tip,
+    pub until: Timestamp,
 }
 
 /// The members that open every line, in this order.

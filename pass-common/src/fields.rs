@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use crate::{
     canonical::Digest,
-    mandate::names::climbs,
+    spelling::climbs,
     spelling::{fold, fold_apart, text_of},
 };
 

@@ -123,7 +123,7 @@ impl Gate {
         let expired = self.state.grants.iter().filter(|(_, grant)| grant.pass.expires_at < now);
         let settle = |(handle, grant): (&Handle, &state::Grant)| {
             let (session, pass_id) = (self.id.clone(), grant.pass.pass_id.clone());
-            Record::Lease(Settlement {
+            Record::Settlement(Settlement {
                 session,
                 grant: *handle,
                 pass_id,

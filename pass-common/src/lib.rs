@@ -23,6 +23,8 @@ pub mod canonical;
 #[cfg(feature = "std")]
 pub mod chain;
 #[cfg(feature = "std")]
+pub mod clock;
+#[cfg(feature = "std")]
 pub mod conformance;
 #[cfg(feature = "std")]
 pub mod decision;

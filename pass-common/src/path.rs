@@ -50,6 +50,11 @@ impl PathScope {
         Some((if directory.is_empty() { "/" } else { directory }, start))
     }
 
+    /// The file or directory that it stands on, and the start of the names if it is a prefix.
+    pub fn split(&self) -> (&str, Option<&str>) {
+        self.prefix().map_or((self.as_str(), None), |(directory, start)| (directory, Some(start)))
+    }
+
     /// Whether `path` is this one or below it, going by spelling alone.
     pub fn covers(&self, path: &str) -> bool {
         match self.0.strip_suffix('*') {

@@ -202,7 +202,7 @@ impl Check {
             | Record::Resumption(_)
             | Record::Price(_)
             | Record::Revocation(_)
-            | Record::Lease(_) => {}
+            | Record::Settlement(_) => {}
         }
         Ok(())
     }

@@ -8,9 +8,10 @@ use serde::{Deserialize, Serialize};
 use crate::{
     action::Action,
     canonical::Digest,
+    canonical::Text,
     pass::SignedPass,
     reason::{Reason, Refusal},
-    record::Text,
+    spelling::clip,
     statement::{Content, PublicKey, Statement},
 };
 
@@ -111,7 +112,7 @@ impl Item {
             action_hash: action.fingerprint(),
             action,
             reason: refusal.reason,
-            detail: refusal.detail.chars().take(500).collect(),
+            detail: clip(&refusal.detail),
             approvals_needed: if refusal.needs_approvers { approvals } else { 0 },
             needs_verifier: refusal.needs_verifier,
             expires_at,

@@ -200,6 +200,15 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for List<T> {
     }
 }
 
+pub(crate) fn climbs(name: &str) -> bool {
+    name.split(['/', '\\']).any(|part| part == "..")
+}
+
+/// As much of an agent's text as a receipt or a review item holds.
+pub fn clip(text: &str) -> String {
+    text.chars().take(500).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

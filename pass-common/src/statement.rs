@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use crate::{
-    canonical::{Digest, Json, serde_as_text},
+    canonical::{Digest, Json, json_len, serde_as_text},
     pass,
     reason::{Reason, Refusal},
 };
@@ -59,12 +59,15 @@ impl Statement {
         };
         let text =
             str::from_utf8(file).map_err(|error| malformed(&error))?.trim_start_matches('\u{feff}');
-        if text.len() > pass::MAX_SIZE {
-            return Err(malformed(&"it is larger than 64 KiB"));
-        }
+        check_size(text.len())?;
         Json::parse(text)
             .and_then(|_| serde_json::from_str(text))
             .map_err(|error| malformed(&error))
+    }
+
+    /// For one that came inside a request, and is to be kept.
+    pub fn check_size(&self) -> Result<(), Refusal> {
+        check_size(json_len(self))
     }
 
     /// The content, if `key` signed it as that kind.
@@ -78,6 +81,10 @@ impl Statement {
             Reason::MalformedPass.because(format_args!("the {} is malformed: {error}", T::KIND))
         })
     }
+}
+
+fn check_size(len: usize) -> Result<(), Refusal> {
+    Reason::MalformedPass.when(len > pass::MAX_SIZE, || "the statement is larger than 64 KiB")
 }
 
 fn message(kind: &str, content: &Value) -> serde_json::Result<String> {

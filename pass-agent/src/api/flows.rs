@@ -115,7 +115,9 @@ impl Flows {
     pub async fn cover_mounts(&self, points: Vec<PathBuf>) -> Result<()> {
         let sessions = self.jobs.call(|engine| engine.trees()).await?;
         self.plan(move |planner| {
-            sessions.iter().try_for_each(|trees| planner.cover_mounts(trees, &points))
+            // One session's failure must not leave the later ones uncovered.
+            let failures = sessions.iter().map(|trees| planner.cover_mounts(trees, &points).err());
+            failures.flatten().last().map_or(Ok(()), Err)
         })
         .await?
     }

@@ -8,7 +8,7 @@ use hyper::Method;
 use nix::unistd::{Group, Uid, User};
 use pass_common::{
     mandate::Ceiling,
-    record::{Account, Member, Mode, Opening, Trust},
+    record::{Account, CaFiles, Member, Mode, Opening},
     review::Ruling,
     state::is_members,
 };
@@ -170,7 +170,7 @@ fn under_ceiling(
     request.protected.any_user = false;
     Ok(OpenSession {
         principal: Some(account.name.clone()),
-        trust: Some(Trust { directory: environment::temporary_trust_directory(), bundles }),
+        trust: Some(CaFiles { directory: environment::temporary_trust_directory(), bundles }),
         member: Some(Member { account, ceiling: Arc::new(ceiling), since_boot_ns: sys::boot_ns() }),
         ..request
     })

@@ -124,52 +124,55 @@ pub fn status(context: &Context, node: Option<String>) -> Result<ExitCode> {
     let nodes: Option<Vec<NodeView>> =
         is_worth_asking.then(|| client.get(protocol::NODES).ok()).flatten();
     context.output.show(&WithNodes { status, nodes }, |WithNodes { status, nodes }| {
-let fleet = status.fleet.as_ref().map(|Contact { in_contact, problem }| {
-let state = if *in_contact { "in contact" } else { "CUT OFF, so actions are denied" };
-format!("fleet      {state}{}", problem.as_ref().map(|why| format!("; {why}")).unwrap_or_default())
-});
-        let reduced = match status.mode {
-Mode::Full => "",
-Mode::NetworkOnly => ": TCP and UDP alone",
-Mode::Landlock => ": file rules are fixed as a session starts, and leave no receipts",
-};
-        let full =
-            if status.log_has_room { "" } else { "; THE DISK IS FULL, so actions are denied" };
-        let observing = if status.observing > 0 { format!("; {} only observe, and are NOT ENFORCED", status.observing) } else { String::new() };
-let percent =
-            |share: Option<f64>| share.map_or("-".into(), |share| format!("{:.1}%", share * 100.0));
-        let [fast, zero_wait, emission] =
-            [status.fast_path_coverage, status.zero_wait_ratio, status.receipt_emission]
-                .map(percent);
-        let slow: String = status
-            .slow_lane_reasons
-            .iter()
-            .map(|(reason, count)| format!(", {count} {reason}"))
-            .collect();
-        [
-            format!("{}  {}{reduced}", if status.enforcing { "enforcing" } else { "OBSERVING" }, word(&status.mode)),
-            format!("node       {} (process {})", status.node, status.pid),
-            format!("sessions   {} open, with {} live passes{observing}", status.sessions, status.grants),
-            format!(
-                "log        {} records, {} of them receipts{full}",
-                status.log_sequence, status.receipts
-            ),
-            format!(
-                "fast lane  {fast} coverage, {zero_wait} with no wait, {emission} with a receipt"
-            ),
-            format!("slow lane  {} open reviews{slow}", status.open_reviews),
-            format!(
-                "malformed  {} DNS messages, {} TLS hellos",
-                status.malformed_dns, status.malformed_hellos
-            ),
-        ].into_iter()
-        .chain((!status.config_ok).then(|| "config     the file has a mistake, and an older one is in force; run `pass-agent config check`".into()))
-        .chain((status.over_quota > 0).then(|| format!("quota      {} sessions have used up their share of the log, and are denied", status.over_quota)))
-        .chain(status.unshipped.map(|count| format!("collector  {count} records wait")))
-.chain(fleet)
-.chain(nodes.iter().flatten().map(super::fleet::describe_node))
-.collect::<Vec<_>>()
+        let nodes = nodes.iter().flatten().map(super::fleet::describe_node);
+        describe(status).into_iter().chain(nodes).collect::<Vec<_>>()
     })
+}
+
+fn describe(status: &Status) -> Vec<String> {
+    let Status { node, pid, sessions, grants, log_sequence, receipts, open_reviews, .. } = status;
+    let Status { observing, over_quota, malformed_dns, malformed_hellos, .. } = *status;
+    let state = if status.enforcing { "enforcing" } else { "OBSERVING" };
+    let reduced = match status.mode {
+        Mode::Full => "",
+        Mode::NetworkOnly => ": TCP and UDP alone",
+        Mode::Landlock => ": file rules are fixed as a session starts, and leave no receipts",
+    };
+    let full = if status.log_has_room { "" } else { "; THE DISK IS FULL, so actions are denied" };
+    let observing = match observing {
+        0 => String::new(),
+        count => format!("; {count} only observe, and are NOT ENFORCED"),
+    };
+    let [fast, zero_wait, emission] =
+        [status.fast_path_coverage, status.zero_wait_ratio, status.receipt_emission]
+            .map(|share| share.map_or("-".into(), |share| format!("{:.1}%", share * 100.0)));
+    let slow: String = (status.slow_lane_reasons.iter())
+        .map(|(reason, count)| format!(", {count} {reason}"))
+        .collect();
+    let mut lines = vec![
+        format!("{state}  {}{reduced}", word(&status.mode)),
+        format!("node       {node} (process {pid})"),
+        format!("sessions   {sessions} open, with {grants} live passes{observing}"),
+        format!("log        {log_sequence} records, {receipts} of them receipts{full}"),
+        format!("fast lane  {fast} coverage, {zero_wait} with no wait, {emission} with a receipt"),
+        format!("slow lane  {open_reviews} open reviews{slow}"),
+        format!("malformed  {malformed_dns} DNS messages, {malformed_hellos} TLS hellos"),
+    ];
+    if !status.config_ok {
+        let what = "the file has a mistake, and an older one is in force";
+        lines.push(format!("config     {what}; run `pass-agent config check`"));
+    }
+    if over_quota > 0 {
+        let what = "have used up their share of the log, and are denied";
+        lines.push(format!("quota      {over_quota} sessions {what}"));
+    }
+    lines.extend(status.unshipped.map(|count| format!("collector  {count} records wait")));
+    if let Some(Contact { in_contact, problem }) = &status.fleet {
+        let state = if *in_contact { "in contact" } else { "CUT OFF, so actions are denied" };
+        let why = problem.as_ref().map(|why| format!("; {why}")).unwrap_or_default();
+        lines.push(format!("fleet      {state}{why}"));
+    }
+    lines
 }
 
 pub fn doctor(context: &Context) -> Result<ExitCode> {

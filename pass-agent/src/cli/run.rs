@@ -14,7 +14,7 @@ use clap::Args;
 use nix::unistd::{Uid, User, geteuid};
 use pass_common::{
     reason::Lane,
-    record::{Mode, Trust},
+    record::{CaFiles, Mode},
     state::Denial,
 };
 
@@ -97,7 +97,7 @@ impl Run {
                 .unwrap_or_default(),
             agent: request.agent.or((!has_actor).then(|| self.command[0].to_string_lossy().into())),
             observing: self.mode.observe,
-            trust: Some(Trust {
+            trust: Some(CaFiles {
                 directory: environment::temporary_trust_directory(),
                 bundles: environment::usual_bundles(),
             }),

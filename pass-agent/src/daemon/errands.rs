@@ -46,7 +46,7 @@ impl Errands {
                 let result = self.fleet.claim(claim).await.map_err(unreachable).flatten();
                 (Matter::Nonce(claim.nonce), Some(result))
             }
-            Errand::Lease(draw) => {
+            Errand::Slice(draw) => {
                 (Matter::Pot(draw.pot), self.lease(draw).await.err().map(unreachable).map(Err))
             }
         };

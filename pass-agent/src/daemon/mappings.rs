@@ -104,10 +104,8 @@ fn shared_writable_file(line: &str) -> Option<(String, &str)> {
 
 /// Without symlinks.
 fn as_proc_spells(scope: &PathScope) -> PathScope {
-    let (path, start) =
-        scope.prefix().map_or((scope.as_str(), String::new()), |(directory, start)| {
-            (directory, format!("/{start}*"))
-        });
+    let (path, start) = scope.split();
+    let start = start.map(|start| format!("/{start}*")).unwrap_or_default();
     let real = Path::new(path)
         .canonicalize()
         .ok()

@@ -26,7 +26,7 @@ const LISTING_PAUSE: Duration = Duration::from_millis(100);
 /// How long a daemon that starts holds back its socket for the first contact.
 const FIRST_CONTACT: Duration = Duration::from_secs(3);
 
-struct Member<N> {
+struct FleetNode<N> {
     fleet: Rc<Fleet>,
     flows: Rc<Flows>,
     admin: Rc<Admin<N>>,
@@ -44,7 +44,7 @@ pub async fn start<N: Node>(
     dispatch: Dispatch,
 ) {
     Errands::start(fleet.clone(), flows.jobs.clone(), dispatch.errands);
-    let member = Rc::new(Member {
+    let node = Rc::new(FleetNode {
         fleet,
         flows,
         admin,
@@ -52,11 +52,11 @@ pub async fn start<N: Node>(
         has_heard: Notify::new(),
         following: Arc::default(),
     });
-    spawn_local(member.clone().live());
-    let _ = timeout(FIRST_CONTACT, member.has_heard.notified()).await;
+    spawn_local(node.clone().live());
+    let _ = timeout(FIRST_CONTACT, node.has_heard.notified()).await;
 }
 
-impl<N: Node> Member<N> {
+impl<N: Node> FleetNode<N> {
     async fn live(self: Rc<Self>) {
         loop {
             let Err(error) = async {

@@ -134,17 +134,30 @@ async fn follow_mounts(flows: Rc<Flows>) -> Result<()> {
     let (table, mut known) =
         (sys::watch(fs::File::open(mounts::TABLE)?, Interest::PRIORITY)?, HashSet::new());
     loop {
-        let mounted: HashSet<_> = mounts::table()?
-            .into_iter()
-            .map(|mount| (mount.id, mount.device, mount.point))
-            .collect();
-        let new: Vec<_> = mounted.difference(&known).map(|(.., point)| point.clone()).collect();
-        if !new.is_empty()
-            && let Err(error) = flows.cover_mounts(new).await
-        {
-            tracing::warn!("cannot mark a new mount: {error:#}");
+        match cover_new_mounts(&flows, &known).await {
+            Ok(mounted) => known = mounted,
+            Err(error) => {
+                tracing::warn!("cannot mark a new mount, and will try again: {error:#}");
+                tokio::select! {
+                    ready = table.ready(Interest::PRIORITY) => ready?.clear_ready(),
+                    () = tokio::time::sleep(std::time::Duration::from_secs(5)) => {}
+                }
+                continue;
+            }
         }
-        known = mounted;
         table.ready(Interest::PRIORITY).await?.clear_ready();
     }
+}
+
+/// Returns all that is mounted now.
+async fn cover_new_mounts(
+    flows: &Flows,
+    known: &HashSet<mounts::Mount>,
+) -> Result<HashSet<mounts::Mount>> {
+    let mounted: HashSet<_> = mounts::table()?.into_iter().collect();
+    let new: Vec<_> = mounted.difference(known).map(|mount| mount.point.clone()).collect();
+    if !new.is_empty() {
+        flows.cover_mounts(new).await?;
+    }
+    Ok(mounted)
 }

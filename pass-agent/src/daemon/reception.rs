@@ -1,12 +1,13 @@
 //! A session's one listener in a network namespace, behind which lie its API and its gateway.
 
-use std::{rc::Rc, time::Duration};
+use std::rc::Rc;
 
-use tokio::{net::TcpListener, task::JoinSet, time::sleep};
+use tokio::{net::TcpListener, task::JoinSet};
 
 use crate::{
     api::{self, Flows},
     gateway::{self, Door},
+    resolver,
 };
 
 const AT_ONCE: usize = 512;
@@ -14,15 +15,7 @@ const AT_ONCE: usize = 512;
 pub async fn receive(listener: TcpListener, flows: Rc<Flows>, door: Option<Door>, session: String) {
     let mut connections = JoinSet::new();
     loop {
-        while connections.try_join_next().is_some() {}
-        if connections.len() >= AT_ONCE {
-            connections.join_next().await;
-        }
-        let Ok((stream, _)) = listener.accept().await else {
-            sleep(Duration::from_millis(100)).await;
-            continue;
-        };
-        let _ = crate::resolver::take_over(&stream);
+        let stream = resolver::accept(&listener, &mut connections, AT_ONCE).await;
         match gateway::dialled_port(&stream).zip(door.clone()) {
             Some((port, door)) => connections.spawn_local(door.serve(stream, port)),
             None => {

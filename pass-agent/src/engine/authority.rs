@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use pass_common::{
     abi::Handle,
     action::Action,
-    canonical::Json,
+    canonical::{Json, json_len},
     mandate::Policy,
     pass,
     path::Program,
@@ -85,9 +85,19 @@ impl Engine {
             plan.is_none() || session.opening.mode != Mode::Landlock,
             "under --landlock a session's mandate is fixed as it opens; start it again with the new one"
         );
+        check_update(&update, &session.opening.predicates)?;
+        session.check_room_for_tools(&update).map_err(anyhow::Error::msg)?;
+        let drifts = session.drift_from(&update).is_some();
+        // Root's update can take authority away, and so may use the log's reserve.
+        if session.opening.member.is_some() {
+            self.require_quota(handle)?;
+        }
+        if let Some(plan) = &plan {
+            self.require_room_beside(json_len(&plan.policy))?;
+            self.guard(handle, plan)?;
+        }
         if update != Update::default() {
-            check_update(&update, &session.opening.predicates)?;
-            if session.drift_from(&update).is_some() {
+            if drifts {
                 self.end_generation(handle);
             }
             self.record(Record::Session(Box::new(SessionChange {
@@ -110,7 +120,7 @@ impl Engine {
             .state
             .sessions
             .get(&handle)
-            .filter(|session| session.policy.as_ref() == Some(&plan.policy))
+            .filter(|session| session.open && session.policy.as_ref() == Some(&plan.policy))
         else {
             return Ok(());
         };
@@ -121,8 +131,7 @@ impl Engine {
         if let Some(grant) = any_program.copied().filter(|_| plan.policy.allows_programs()) {
             self.revoke(Revoked::Pass(self.state.grants[&grant].pass.pass_id.to_string()))?;
         }
-        self.kernel.marks().add(&self.kernel, handle, &plan.protections)?;
-        plan.inspected.into_iter().try_for_each(|origin| self.inspect(handle, origin))?;
+        self.guard(handle, &plan)?;
         // The old grants give back what they did not spend.
         self.drain_rings();
         self.finish_endings();
@@ -133,6 +142,13 @@ impl Engine {
             }
         }
         Ok(())
+    }
+
+    /// Puts a mandate's protections and inspections in force. They only take away, so they can
+    /// come before the mandate does.
+    pub(super) fn guard(&mut self, handle: Handle, plan: &MandatePlan) -> Result<()> {
+        self.kernel.marks().add(&self.kernel, handle, &plan.protections)?;
+        Ok(plan.inspected.iter().try_for_each(|origin| self.inspect(handle, origin.clone()))?)
     }
 
     /// Returns the sessions that now need their passes again.
@@ -171,6 +187,7 @@ impl Engine {
     pub fn add_credential(&mut self, signed: Statement) -> Result<CredentialView> {
         self.reload_config();
         self.require_room()?;
+        signed.check_size()?;
         let verifier = self.verifier.borrow().clone();
         let (credential, issuer): (Credential, _) =
             verifier.open(&signed, |trust| trust.credentials, Timestamp::now())?;
@@ -314,7 +331,7 @@ impl Engine {
         }
     }
 
-    fn footing_of(&self, session: Handle) -> Footing {
+    pub(super) fn footing_of(&self, session: Handle) -> Footing {
         let opening = &self.state.sessions[&session].opening;
         Footing {
             session,
@@ -353,7 +370,7 @@ fn check_update(update: &Update, predicates: &BTreeMap<String, Value>) -> Result
     Json::parse(&text).context("no pass could hold this update")?;
     let merged: BTreeMap<_, _> = predicates.iter().chain(&update.predicates).collect();
     ensure!(
-        serde_json::to_vec(&merged)?.len() <= pass::MAX_SIZE,
+        json_len(&merged) <= pass::MAX_SIZE,
         "a session's predicates may not add up to more than 64 KiB; state large values by their hashes"
     );
     Ok(())

@@ -31,7 +31,7 @@ pub type Pending = oneshot::Receiver<()>;
 
 pub enum Errand {
     Claim(Claim),
-    Lease(Draw),
+    Slice(Draw),
 }
 
 /// What an errand is about.
@@ -273,7 +273,7 @@ impl Engine {
             return Ok(None);
         }
         if let Some(draw) = self.state.lacking(admitted.map(|(_, admission)| admission), receipts) {
-            return self.send_for(Matter::Pot(draw.pot), Errand::Lease(draw));
+            return self.send_for(Matter::Pot(draw.pot), Errand::Slice(draw));
         }
         let unbound = admitted.filter(|(pass, _)| pass.holder.runtime_session_id.is_none());
         let Some((pass, &Admission { nonce_key: nonce, .. })) = unbound else { return Ok(None) };
@@ -317,7 +317,7 @@ impl Engine {
             let wanted = self.state.top_up(&self.state.grants[&grant], left);
             match wanted.filter(|_| self.is_in_contact() && self.log.has_room()) {
                 Some(draw) if self.state.lacks(&draw) => {
-                    drop(self.send_for(Matter::Pot(draw.pot), Errand::Lease(draw)))
+                    drop(self.send_for(Matter::Pot(draw.pot), Errand::Slice(draw)))
                 }
                 Some(draw) => {
                     let uses = draw.amount.try_into().unwrap_or(0);

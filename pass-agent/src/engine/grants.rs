@@ -6,7 +6,7 @@ use pass_common::{
     action::Action,
     path::PathScope,
     reason::Reason,
-    record::{Lease, Opening, Record, Settlement},
+    record::{Lease, Record, Settlement},
     state::Grant,
 };
 
@@ -29,6 +29,7 @@ impl Engine {
                 continue;
             }
             if grant.is_for_tool() {
+                // It has no slot in the kernel.
             } else if installed {
                 let granted =
                     Notice::Granted { session, grant: handle, action: grant.lease.action };
@@ -46,16 +47,12 @@ impl Engine {
     }
 
     pub(super) fn subject(&self, lease: &Lease) -> Subject {
-        let opening @ Opening { mode, container, .. } =
-            &self.state.sessions[&lease.session].opening;
-        Subject {
-            session: lease.session,
-            mode: *mode,
-            container: container.clone(),
-            account: opening.account().cloned(),
-            action: lease.action.clone(),
-            is_base: lease.base,
-        }
+        self.footing_of(lease.session).subject(lease.action.clone(), lease.base)
+    }
+
+    /// One that has not begun to end.
+    pub(super) fn live_grant(&self, handle: Handle) -> Option<&Grant> {
+        self.state.grants.get(&handle).filter(|_| !self.is_ending.contains(&handle))
     }
 
     pub(super) fn install_grant(&mut self, handle: Handle, scope: Scope) -> Result<()> {
@@ -78,9 +75,7 @@ impl Engine {
 
     pub(super) fn move_deadline(&mut self, handle: Handle) {
         self.note_deadline(handle);
-        if let Some(grant) =
-            self.state.grants.get(&handle).filter(|_| !self.is_ending.contains(&handle))
-        {
+        if let Some(grant) = self.live_grant(handle) {
             let slot = self.kernel.grant(handle);
             slot.nonce.set(grant.pass.short_nonce());
             slot.deadline_boot_ns.set(grant.deadline_boot_ns);
@@ -106,9 +101,7 @@ impl Engine {
                 return;
             };
             self.timers.remove(&(due, handle));
-            let Some(grant) =
-                self.state.grants.get(&handle).filter(|_| !self.is_ending.contains(&handle))
-            else {
+            let Some(grant) = self.live_grant(handle) else {
                 continue;
             };
             let (session, lapsed) = (grant.lease.session, grant.deadline_boot_ns <= now_boot_ns);
@@ -161,8 +154,7 @@ impl Engine {
             let live = session
                 .grants
                 .iter()
-                .filter(|grant| !self.is_ending.contains(grant))
-                .map(|grant| &self.state.grants[grant])
+                .filter_map(|grant| self.live_grant(*grant))
                 .filter(|grant| grant.lease.base || crate::sys::boot_ns() < self.contact_until())
                 .filter_map(written);
             self.notify(Notice::Unmapped {
@@ -185,7 +177,7 @@ impl Engine {
             uses_spent: grant.uses_spent,
             bytes_spent: self.slots.spent(handle, grant).1,
         };
-        self.record(Record::Lease(settlement));
+        self.record(Record::Settlement(settlement));
         self.effects.extend([
             Effect::Free(handle),
             Effect::Notify(Notice::Settled { session, grant: handle, action }),

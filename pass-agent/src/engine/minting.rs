@@ -250,14 +250,7 @@ impl Engine {
             return Ok(Verdict::new(None, Ok(())).into());
         }
         if plan.is_none() && Planner::reads_files(action) {
-            return Ok(Step::NeedsPlan(Subject {
-                session: handle,
-                mode: session.opening.mode,
-                container: session.opening.container.clone(),
-                account: session.opening.account().cloned(),
-                action: action.clone(),
-                is_base: false,
-            }));
+            return Ok(Step::NeedsPlan(self.footing_of(handle).subject(action.clone(), false)));
         }
 
         let for_session = review.is_some_and(|review| review.decision == Some(Decision::Session))
@@ -306,8 +299,7 @@ impl Engine {
             .grants
             .iter()
             .rev()
-            .filter(|grant| !self.is_ending.contains(grant))
-            .map(|grant| (*grant, &self.state.grants[grant]));
+            .filter_map(|grant| Some((*grant, self.live_grant(*grant)?)));
         let (_, grant) = grants.find(|(id, grant)| {
             let lease = &grant.lease;
             let lasts = lease.review.is_some()

@@ -9,6 +9,7 @@ mod fixed;
 mod fleet;
 mod grants;
 mod jobs;
+mod lookup;
 mod members;
 mod minting;
 mod passes;
@@ -19,6 +20,7 @@ mod reviews;
 mod sessions;
 mod slots;
 mod spelling;
+mod tools;
 mod views;
 
 use std::{

@@ -11,6 +11,7 @@ use pass_common::{
     decision::{self, Capacity, Now, Presentation, Role},
     reason::{Lane, Reason, Refusal},
     record::{Admission, Gate, Outcome, Receipt, Record, Revocation, Revoked},
+    spelling::clip,
     tool::ToolAction,
     verifier::{self, VerifiedPass, Verifier},
 };
@@ -223,14 +224,9 @@ impl Engine {
             let receipt = Receipt {
                 pass_id: pass_id.as_deref().map(Into::into),
                 action_hash: action.map(|action| action.fingerprint()),
-                detail: Some(refusal.detail.chars().take(500).collect()),
+                detail: Some(clip(&refusal.detail)),
                 review_id: review_id.clone(),
-                ..Receipt::new(
-                    Gate::Api,
-                    operation,
-                    target.chars().take(500).collect(),
-                    refusal.reason,
-                )
+                ..Receipt::new(Gate::Api, operation, clip(&target), refusal.reason)
             };
             self.record_receipt(Timestamp::now(), session, (Handle::NONE, 0), receipt);
         }
@@ -296,11 +292,6 @@ impl Engine {
         self.record_at(now.wall, Record::Pass(Box::new(admission)));
         self.schedule(handle);
         inspected.map_or(Ok(()), |(session, origin)| self.inspect(session, origin))
-    }
-
-    pub fn require_room(&mut self) -> Result<(), Refusal> {
-        Reason::ReceiptUnavailable
-            .when(!self.log.has_room(), || "the log's disk is full; free some space")
     }
 
     fn capacity(&mut self) -> Capacity {

@@ -2,29 +2,27 @@
 //!
 //! Their grants lie in the kernel's slots like any other, so one counter serves both.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use pass_common::{
     abi::{self, Handle, Scope, ScopeKind},
-    action::{Action, Destination},
+    action::Action,
     adapter::Adapter,
     canonical::Digest,
     decision::{self, Attempt, Denied, Now, Passage},
-    host::{Host, Pattern},
     http::{Query, Request},
     reason::{Reason, Refusal},
     record::*,
+    spelling::clip,
 };
 
 use super::{Effect, Engine, Pending};
 use crate::{
     plan,
-    protocol::{Calls, Listing, Verdict},
+    protocol::{Calls, Verdict},
     sys,
 };
-
-const MAX_SCHEMAS: usize = 10_000;
 
 pub enum Gated {
     NeedsBody(u64),
@@ -193,49 +191,6 @@ impl Engine {
         )))
     }
 
-    pub fn note_wrapped_tools(&mut self, name: &str, listing: Listing) -> Result<()> {
-        self.note_tools(self.wrapped(name, &listing.adapter)?, listing)
-    }
-
-    /// Records the schemas that an MCP server has listed, if they are news.
-    pub fn note_tools(
-        &mut self,
-        handle: Handle,
-        Listing { adapter, schemas }: Listing,
-    ) -> Result<()> {
-        self.require_room()?;
-        Reason::ReceiptUnavailable.when(self.is_over_quota(handle), || decision::OVER_QUOTA)?;
-        let Some(session) = self.state.sessions.get(&handle) else { return Ok(()) };
-        let latest = |tool: &str| {
-            session
-                .seen_schemas
-                .get(&pass_common::state::Session::schema_key(&adapter, tool))
-                .map(|[_, latest]| *latest)
-        };
-        let news = schemas.into_iter().filter(|(tool, digest)| latest(tool) != Some(*digest));
-        let tool_schemas: BTreeMap<_, _> =
-            news.map(|(tool, digest)| (tool, digest.to_string())).collect();
-        let unknown = tool_schemas.keys().filter(|tool| latest(tool).is_none()).count();
-        let has_room = session.seen_schemas.len() + unknown <= MAX_SCHEMAS;
-        ensure!(
-            has_room && tool_schemas.keys().all(|tool| tool.len() <= 256),
-            "a session can know {MAX_SCHEMAS} tools, with names of up to 256 bytes"
-        );
-        if !tool_schemas.is_empty() {
-            let change = Change::Updated(Update {
-                tool_schemas,
-                listed_at: Some(adapter),
-                ..Update::default()
-            });
-            self.record(Record::Session(Box::new(SessionChange {
-                session: session.id.clone(),
-                handle,
-                change,
-            })));
-        }
-        Ok(())
-    }
-
     /// Nothing rests on this being on disk, so it costs no flush of its own.
     pub fn note_progress(&mut self, ticket: &Ticket, progress: Progress) {
         let Some(session) =
@@ -272,10 +227,7 @@ impl Engine {
     pub fn deny(&mut self, session: Handle, about: Receipt, refusal: Refusal) -> Box<Refused> {
         let (reason, needs, review_id) =
             (refusal.reason, about.needs.clone(), about.review_id.clone());
-        let (target, detail) = (
-            about.target.chars().take(500).collect(),
-            Some(refusal.detail.chars().take(500).collect()),
-        );
+        let (target, detail) = (clip(&about.target), Some(clip(&refusal.detail)));
         self.record_for(
             session,
             Handle::NONE,
@@ -354,8 +306,7 @@ impl Engine {
         if !self.state.grants[&grant].lease.base {
             self.require_contact()?;
         }
-        self.require_room()?;
-        Reason::ReceiptUnavailable.when(self.is_over_quota(session), || decision::OVER_QUOTA)?;
+        self.require_quota(session)?;
         let (slot, own) = (
             self.kernel.grant(grant),
             receipts.iter().filter(|receipt| receipt.grant == Some(grant)).count(),
@@ -386,77 +337,6 @@ impl Engine {
             action: self.state.grants[&grant].lease.action.clone().into(),
             receipts,
         })
-    }
-
-    fn payer(
-        &self,
-        handle: Handle,
-        scopes: impl IntoIterator<Item = Scope>,
-        action: &Action,
-        now: Now,
-    ) -> Result<Handle, Box<Denied>> {
-        let covering = self
-            .candidates(handle, scopes)
-            .into_iter()
-            .filter(|(grant, _)| self.state.grants[grant].lease.action.covers(action));
-        match (covering.min_by_key(|(_, outcome)| *outcome), self.state.sessions.get(&handle)) {
-            (Some((grant, abi::Outcome::Committed)), _) => Ok(grant),
-            (best, Some(session)) => {
-                let refusal =
-                    decision::unpaid(best.map_or(abi::Outcome::NoPass, |(_, outcome)| outcome));
-                Err(decision::without_pass(&self.state, session, action.clone(), refusal, now))
-            }
-            (_, None) => Err(Denied::of(action.clone(), decision::unpaid(abi::Outcome::Ended))),
-        }
-    }
-
-    fn candidates(
-        &self,
-        session: Handle,
-        scopes: impl IntoIterator<Item = Scope>,
-    ) -> Vec<(Handle, abi::Outcome)> {
-        let (slot, now) = (self.kernel.session(session), sys::boot_ns());
-        let grants = scopes
-            .into_iter()
-            .flat_map(|scope| self.slots.chain(scope))
-            .filter(|grant| self.state.grants.contains_key(grant));
-        grants.map(|grant| (grant, self.kernel.grant(grant).check(grant, slot, now))).collect()
-    }
-
-    /// Where the kernel would look for a grant to connect there.
-    fn scopes_of(
-        &self,
-        session: Handle,
-        Destination { host, port, .. }: &Destination,
-    ) -> Vec<Scope> {
-        match host {
-            Host::Pattern(name) => Pattern::covering(name.as_str())
-                .map(|pattern| Scope::pattern(session, ScopeKind::Tcp, pattern.id(), *port))
-                .collect(),
-            Host::Block(block) => {
-                let (to, used) = (
-                    abi::Endpoint { address: block.addr().into(), port: (*port).into() },
-                    &self.kernel.session(session).prefixes,
-                );
-                let prefixes = (0..=128_u8).rev().filter(|bits| {
-                    *bits == 128 || used[usize::from(bits / 64)].get() >> (bits % 64) & 1 != 0
-                });
-                prefixes.map(|bits| Scope::block(session, ScopeKind::Tcp, to, bits)).collect()
-            }
-        }
-    }
-
-    /// A session's own word must not count for an adapter whose bytes the gateway reads.
-    fn wrapped(&self, name: &str, adapter: &str) -> Result<Handle> {
-        let (handle, session) = self.open_session_named(name)?;
-        ensure!(
-            !self.config.adapters.iter().any(|declared| declared.name == adapter),
-            "the adapter {adapter:?} is declared with a URL; give the wrapped server another name"
-        );
-        Reason::AdapterNotAllowed.when(!session.adapters.contains(adapter) && session.observer.is_none(), || {
-            format!("the session has no pass for the adapter {adapter:?}; allow it with --adapter, or with a rule {{ adapter = … }}")
-        })?;
-        Ok(handle)
     }
 }
 

@@ -1,7 +1,12 @@
 //! Keeping the log within its bounds, and each session within its share.
 
 use anyhow::Result;
-use pass_common::{abi::Handle, record::Record};
+use pass_common::{
+    abi::Handle,
+    decision,
+    reason::{Reason, Refusal},
+    record::Record,
+};
 
 use super::Engine;
 use crate::{
@@ -14,6 +19,21 @@ impl Engine {
     pub fn mind_age(&mut self) -> std::time::Duration {
         self.is_pruning_due = true;
         (self.config.max_log_age.0 / 8).min(std::time::Duration::from_hours(1))
+    }
+
+    pub fn require_room(&mut self) -> Result<(), Refusal> {
+        self.require_room_beside(0)
+    }
+
+    pub(super) fn require_room_beside(&mut self, more: usize) -> Result<(), Refusal> {
+        Reason::ReceiptUnavailable
+            .when(!self.log.has_room_beside(more), || "the log's disk is full; free some space")
+    }
+
+    /// For a record that the session causes.
+    pub(super) fn require_quota(&mut self, session: Handle) -> Result<(), Refusal> {
+        self.require_room()?;
+        Reason::ReceiptUnavailable.when(self.is_over_quota(session), || decision::OVER_QUOTA)
     }
 
     pub(super) fn is_over_quota(&self, session: Handle) -> bool {

@@ -12,7 +12,7 @@ use pass_common::{
     http::Secret,
     pass::{Binding, Holder},
     reason::Reason,
-    record::{Cgroup, Change, Mode, Opening, Record, SessionChange, Trust},
+    record::{CaFiles, Cgroup, Change, Mode, Opening, Record, SessionChange},
     state::{self, Session},
 };
 
@@ -56,6 +56,7 @@ impl Engine {
         } = request;
         let mandate = &plan.policy.mandate;
         let handle = self.free_session_handle()?;
+        self.require_room_beside(pass_common::canonical::json_len(&plan.policy))?;
         let random = u128::from_ne_bytes(sys::random());
         let id = state::session_id(
             &self.node,
@@ -78,20 +79,18 @@ impl Engine {
         };
         let is_adopted = container.is_none() && cgroup.as_deref().is_some_and(cgroup::is_populated);
         let runner = cgroup.is_none().then_some(caller);
-        let cgroup = match cgroup {
-            Some(path) => self.adopt_cgroup(&path, MAX_LEVELS)?,
-            None => match &member {
-                Some(member) => self.make_members_cgroup(member, caller, handle)?,
-                None => self.make_cgroup(&format!("{name}-{:x}", handle.0))?,
-            },
-        };
-
         let vault = Vault::of(&self.paths, &id);
-        secrets
+        let stored = secrets
             .iter()
             .zip(values)
-            .try_for_each(|(secret, value)| vault.write(&secret.name, &value))?;
-        let trust = trust.unwrap_or_else(|| Trust {
+            .try_for_each(|(secret, value)| vault.write(&secret.name, &value));
+        let cgroup = stored.map_err(Into::into).and_then(|()| match (cgroup, &member) {
+            (Some(path), _) => self.adopt_cgroup(&path, MAX_LEVELS),
+            (None, Some(member)) => self.make_members_cgroup(member, caller, handle),
+            (None, None) => self.make_cgroup(&format!("{name}-{:x}", handle.0)),
+        });
+        let cgroup = cgroup.inspect_err(|_| vault.remove())?;
+        let trust = trust.unwrap_or_else(|| CaFiles {
             directory: self.paths.trust(&format!("{name}-{:x}", handle.0)),
             bundles: environment::usual_bundles(),
         });
@@ -119,11 +118,8 @@ impl Engine {
         self.fill_session_slot(handle);
         self.effects.push(Effect::OpenSession(handle));
         self.attach(handle, plan.policy.clone(), false);
-        let protected = self.kernel.marks().add(&self.kernel, handle, &plan.protections);
-        let mut grants = plan.grants.into_iter();
-        let granted = protected.and_then(|()| {
-            plan.inspected.into_iter().try_for_each(|origin| self.inspect(handle, origin))?;
-            Ok(grants.try_for_each(|grant| self.grant(handle, grant))?)
+        let granted = self.guard(handle, &plan).and_then(|()| {
+            Ok(plan.grants.into_iter().try_for_each(|grant| self.grant(handle, grant))?)
         });
         granted.inspect_err(|_| self.close(handle))?;
         // Processes that were there before may have mapped files.

@@ -4,10 +4,8 @@ use std::{
     convert::Infallible,
     io::{self, Cursor},
     net::SocketAddr,
-    pin::Pin,
     rc::Rc,
     sync::{Arc, Mutex},
-    task::{Context, Poll, ready},
     time::Duration,
 };
 
@@ -25,11 +23,12 @@ use pass_common::{
     reason::Reason,
 };
 use tokio::{
-    io::{AsyncRead, AsyncReadExt as _, AsyncWrite, ReadBuf},
+    io::{AsyncRead, AsyncReadExt as _, AsyncWrite},
     net::TcpStream,
     time::{sleep, timeout},
 };
 use tokio_rustls::TlsAcceptor;
+use tokio_util::io::InspectReader;
 
 use super::{Desk, Gateway, Here, exchange::Exchange, relay::Watch, upstream::Pool};
 use crate::{engine::Ticket, sys::netns::Namespace};
@@ -160,7 +159,7 @@ impl Door {
         // Each request holds a clone until its reply has ended.
         let (seen, busy) =
             (Arc::new(Mutex::new(Some(Vec::new()))), Rc::new(std::cell::Cell::new(true)));
-        let (stream, mark) = (Tap { stream, seen: seen.clone() }, busy.clone());
+        let (stream, mark) = (InspectReader::new(stream, tap(seen.clone())), busy.clone());
         let respond = service_fn(move |request: hyper::Request<_>| {
             let head = seen.lock().expect("no holder panics").take().unwrap_or_default();
             let (exchange, seen, busy) = (
@@ -250,41 +249,10 @@ pub(super) fn scan(
 
 /// Keeps the bytes that come between two requests. hyper drops a `Content-Length` that stands
 /// beside a `Transfer-Encoding`, and only these show that it was there.
-struct Tap<S> {
-    stream: S,
-    seen: Arc<Mutex<Option<Vec<u8>>>>,
-}
-
-impl<S: AsyncRead + Unpin> AsyncRead for Tap<S> {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        context: &mut Context,
-        buffer: &mut ReadBuf,
-    ) -> Poll<io::Result<()>> {
-        let start = buffer.filled().len();
-        ready!(Pin::new(&mut self.stream).poll_read(context, buffer))?;
-        if let Some(seen) = self.seen.lock().expect("no holder panics").as_mut() {
-            let new = &buffer.filled()[start..];
+fn tap(seen: Arc<Mutex<Option<Vec<u8>>>>) -> impl FnMut(&[u8]) {
+    move |new| {
+        if let Some(seen) = seen.lock().expect("no holder panics").as_mut() {
             seen.extend(&new[..new.len().min(MAX_HEAD - seen.len())]);
         }
-        Poll::Ready(Ok(()))
-    }
-}
-
-impl<S: AsyncWrite + Unpin> AsyncWrite for Tap<S> {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        context: &mut Context,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(context, bytes)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(context)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(context)
     }
 }

@@ -14,7 +14,7 @@ use anyhow::{Context as _, Result};
 use pass_common::{
     host::Host,
     http::Origin,
-    record::{Account, Opening, Trust},
+    record::{Account, CaFiles, Opening},
 };
 use rcgen::*;
 use rustls::{ServerConfig, pki_types::PrivateKeyDer};
@@ -29,7 +29,7 @@ const REMEMBERED: usize = 256;
 pub struct Authority {
     vault: Vault,
     name: String,
-    trust: Trust,
+    trust: CaFiles,
     account: Option<Account>,
     company_ca: Option<PathBuf>,
     hosts: BTreeSet<Host>,
@@ -88,11 +88,12 @@ impl Authority {
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         params.name_constraints = Some(constraints(&hosts));
         let issuer = CertifiedIssuer::self_signed(params, key)?;
-        let pem = issuer.pem();
-        (self.hosts, self.issuer) = (hosts, Some((issuer, SystemTime::now())));
+        let written = self.write(&issuer.pem());
+        // Clients that hold an earlier certificate go on working, and the next call tries again.
+        let made = if written.is_ok() { SystemTime::now() } else { SystemTime::UNIX_EPOCH };
+        (self.hosts, self.issuer) = (hosts, Some((issuer, made)));
         self.servers.clear();
-        self.write(&pem)
-            .with_context(|| format!("cannot write to {}", self.trust.directory.display()))
+        written.with_context(|| format!("cannot write to {}", self.trust.directory.display()))
     }
 
     pub fn server(&mut self, names: Vec<String>) -> Result<Arc<ServerConfig>> {

@@ -21,10 +21,14 @@ pub struct MarkTable {
 }
 
 impl Marks {
-    /// Adds to the mark on `key`, and returns the result if that changed it.
-    pub fn merge(&mut self, key: u64, more: Mark) -> Option<Mark> {
-        let mark = self.0.entry(key).or_default();
-        let before = *mark;
+    pub fn merge(&mut self, key: u64, more: Mark) {
+        let mark = self.merged(key, more);
+        self.0.insert(key, mark);
+    }
+
+    fn merged(&self, key: u64, more: Mark) -> Mark {
+        let before = self.0.get(&key).copied().unwrap_or_default();
+        let mut mark = before;
         mark.flags |= more.flags;
         mark.prefixes |= more.prefixes;
         for tree in
@@ -33,7 +37,7 @@ impl Marks {
             mark.within.rotate_right(1);
             mark.within[0] = tree;
         }
-        (*mark != before).then_some(*mark)
+        mark
     }
 }
 
@@ -64,10 +68,14 @@ impl MarkTable {
         Reason::CapacityExceeded.when(total > PER_SESSION || total > RESERVED && shared + new > MARK_SLOTS / 2, || {
             format!("a session can grant and protect {PER_SESSION} paths, and a node {}; grant trees in place of files", MARK_SLOTS / 2)
         })?;
-        for (id, mark) in
-            more.0.iter().filter_map(|(id, mark)| Some((*id, marks.merge(*id, *mark)?)))
-        {
+        for (&id, more) in &more.0 {
+            let mark = marks.merged(id, *more);
+            if mark == marks.0.get(&id).copied().unwrap_or_default() {
+                continue;
+            }
+            // The kernel first: a mark that it had no memory for must not count as made.
             self.table.insert(SessionKey { session, id }, mark)?;
+            marks.0.insert(id, mark);
             slot.marked.add(id);
             if mark.flags & (Mark::NO_READ | Mark::GUARDS_READS) != 0 {
                 slot.marked_for_reads.add(id);

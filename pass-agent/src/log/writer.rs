@@ -27,7 +27,7 @@ use crate::sys::publish;
 
 /// Disk space that only revocations, settlements and checkpoints may use.
 const RESERVE: u64 = 1 << 20;
-/// More than any one record but a snapshot takes.
+/// More than any one record takes, but for a snapshot or a mandate.
 const RECORD_ROOM: u64 = 256 << 10;
 
 pub struct Log {
@@ -103,8 +103,13 @@ impl Log {
 
     /// Whether one more record fits without touching the reserve.
     pub fn has_room(&mut self) -> bool {
+        self.has_room_beside(0)
+    }
+
+    /// The same, after a long record of `more` bytes.
+    pub fn has_room_beside(&mut self, more: usize) -> bool {
         let Segment { file, len, allocated, .. } = &mut self.segment;
-        let needed = *len + self.buffer.len() as u64 + RECORD_ROOM + RESERVE;
+        let needed = *len + (self.buffer.len() + more) as u64 + RECORD_ROOM + RESERVE;
         if *allocated < needed {
             let wanted = needed + RESERVE;
             let claim = fallocate(

@@ -19,10 +19,10 @@ use pass_common::{
     abi::RUNTIME_UNPLACED,
     action::Action,
     mandate::Mandate,
-    record::{Container, Mode, Protected, Trust},
+    record::{CaFiles, Container, Mode, Protected},
 };
 
-use self::{call::Call, pod::Member, spec::Spec};
+use self::{call::Call, pod::PodContainer, spec::Spec};
 use crate::{
     client::Client,
     config::{Config, Paths},
@@ -55,7 +55,7 @@ fn handle(call: &Call) -> Result<ExitCode> {
     match call.verb() {
         verb @ ("create" | "run" | "restore") => {
             let spec = Spec::read(&call.bundle().join("config.json"))?;
-            let (member, named) = (spec.pod_member()?, spec.mandate(call.id())?);
+            let (member, named) = (spec.pod_container()?, spec.mandate(call.id())?);
             let config = match Config::read(&paths.config) {
                 Err(_)
                     if member.is_none() && named.is_none() && !may_set_default(&paths.config) =>
@@ -120,7 +120,7 @@ fn create(
     mut spec: Spec,
     config: &Config,
     mandate_name: &str,
-    member: Option<&Member>,
+    member: Option<&PodContainer>,
 ) -> Result<ExitCode> {
     let (id, name) = (call.id(), session_name(call.id()));
     mandate_file::check_name(id).map_err(|_| {
@@ -129,7 +129,7 @@ fn create(
     let (home, workspace) = (spec.home(), spec.working_directory());
     let variables = Variables { home: Some(home.clone()), workspace: Some(workspace.clone()) };
     let mandate = mandate_file::load_installed(paths, mandate_name, &variables)?;
-    let mandate = if member.is_some_and(Member::is_pause) {
+    let mandate = if member.is_some_and(PodContainer::is_pause) {
         Mandate { name: Some("pause container".into()), ..Mandate::default() }
     } else {
         mandate
@@ -141,7 +141,7 @@ fn create(
     let mode = client.get::<Status>(protocol::STATUS)?.mode;
     spec.check_isolation()?;
 
-    let trust = Trust { directory: paths.trust(id), bundles: environment::usual_bundles() };
+    let trust = CaFiles { directory: paths.trust(id), bundles: environment::usual_bundles() };
     let has_ca = config.company_ca().is_some()
         || config.inspected_under(&policy, &mandate.secrets, []).iter().any(|origin| origin.is_tls);
     let variables = environment::variables(
@@ -215,7 +215,12 @@ fn create(
 
 /// The pass for the content of a container's termination log. The pod chooses its path, so the very
 /// file must be there, and not a link or a volume.
-fn termination_log(spec: &Spec, member: &Member, pid: u32, mounts: &[Mount]) -> Option<Action> {
+fn termination_log(
+    spec: &Spec,
+    member: &PodContainer,
+    pid: u32,
+    mounts: &[Mount],
+) -> Option<Action> {
     let (source, place) = spec.termination_log(member)?;
     let identity = |path: &Path| {
         let file = fs::symlink_metadata(path).ok().filter(fs::Metadata::is_file)?;

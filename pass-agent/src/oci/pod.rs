@@ -44,12 +44,12 @@ const CRI_O: Keys = Keys {
 };
 
 /// One container of a pod.
-pub struct Member {
+pub struct PodContainer {
     pub workload: Workload,
     uid: Option<String>,
 }
 
-impl Member {
+impl PodContainer {
     /// `None` for a container that is in no pod.
     pub fn find(annotations: &Value) -> Result<Option<Self>> {
         let text = |key: &str| annotations[key].as_str();
@@ -111,8 +111,8 @@ mod tests {
         json!({keys.kind: kind, keys.namespace: namespace, keys.pod: "bot", keys.container: "main"})
     }
 
-    fn member(annotations: &Value) -> Member {
-        Member::find(annotations).unwrap().unwrap()
+    fn member(annotations: &Value) -> PodContainer {
+        PodContainer::find(annotations).unwrap().unwrap()
     }
 
     #[test]
@@ -122,14 +122,14 @@ mod tests {
             let Workload { namespace, pod, container } = &main.workload;
             assert_eq!([namespace, pod, container], ["shop", "bot", "main"]);
             assert!(!main.is_pause() && member(&of_engine(&keys, "sandbox", "shop")).is_pause());
-            assert!(Member::find(&of_engine(&keys, "container", "")).is_err());
+            assert!(PodContainer::find(&of_engine(&keys, "container", "")).is_err());
         }
     }
 
     #[test]
     fn containers_of_docker_and_podman_are_in_no_pod() {
         for annotations in [Value::Null, json!({KEY: "support"}), json!({CRI_O.kind: "sandbox"})] {
-            assert!(Member::find(&annotations).unwrap().is_none());
+            assert!(PodContainer::find(&annotations).unwrap().is_none());
         }
     }
 
@@ -140,7 +140,7 @@ mod tests {
                 let mut annotations = of_engine(&own, "container", "shop");
                 let honest = member(&annotations).workload;
                 annotations[key] = "sandbox".into();
-                let found = Member::find(&annotations).map(|member| member.unwrap().workload);
+                let found = PodContainer::find(&annotations).map(|member| member.unwrap().workload);
                 assert_eq!(found.ok(), (key != other.telltale).then_some(honest), "{key}");
             }
         }

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context as _, Result, ensure};
 use serde_json::{Value, json};
 
-use super::pod::Member;
+use super::pod::PodContainer;
 use crate::sys::mounts::{Mount, usual_place};
 
 pub const KEY: &str = "pass-agent.mandate";
@@ -24,12 +24,12 @@ impl Spec {
         Ok(Self { path: path.into(), json: read(path)? })
     }
 
-    pub fn pod_member(&self) -> Result<Option<Member>> {
-        Member::find(&self.json["annotations"])
+    pub fn pod_container(&self) -> Result<Option<PodContainer>> {
+        PodContainer::find(&self.json["annotations"])
     }
 
     /// The file in which a container tells the kubelet why it ended: on the node, and inside.
-    pub fn termination_log(&self, member: &Member) -> Option<(PathBuf, PathBuf)> {
+    pub fn termination_log(&self, member: &PodContainer) -> Option<(PathBuf, PathBuf)> {
         let own = member.own_directory()?;
         self.mounts().find_map(|mount| {
             let source = Path::new(mount["source"].as_str()?);
@@ -261,7 +261,7 @@ mod tests {
             let mounts = json!([{"source": source, "destination": "/dev/termination-log"}]);
             let json = json!({"annotations": annotations, "mounts": mounts});
             let spec = Spec { path: PathBuf::new(), json };
-            let log = spec.termination_log(&spec.pod_member().unwrap().unwrap());
+            let log = spec.termination_log(&spec.pod_container().unwrap().unwrap());
             assert_eq!(log.is_some(), is_log, "{source}");
         }
     }

@@ -173,9 +173,7 @@ impl Planner {
 
     fn inspect_here(&self, session: Handle, mode: Mode, action: &Action) -> Result<Insight> {
         let (spelled, prefix) = match (action, action.path()) {
-            (_, Some(scope)) => scope
-                .prefix()
-                .map_or((scope.as_str(), None), |(directory, start)| (directory, Some(start))),
+            (_, Some(scope)) => scope.split(),
             (Action::Unix(socket), _) if socket.as_str().starts_with('/') => {
                 (socket.as_str(), None)
             }
@@ -240,9 +238,7 @@ impl Planner {
     }
 
     fn locate<'a>(&self, scope: &'a PathScope) -> Result<Located<'a>> {
-        let (path, prefix) = scope
-            .prefix()
-            .map_or((scope.as_str(), None), |(directory, start)| (directory, Some(start)));
+        let (path, prefix) = scope.split();
         Ok(Located { path: self.real_path(path)?, prefix })
     }
 

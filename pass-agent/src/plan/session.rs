@@ -36,6 +36,17 @@ pub struct Footing {
 }
 
 impl Footing {
+    pub fn subject(&self, action: Action, is_base: bool) -> Subject {
+        Subject {
+            session: self.session,
+            mode: self.mode,
+            container: self.container.clone(),
+            account: self.member.as_ref().map(|member| member.account.clone()),
+            action,
+            is_base,
+        }
+    }
+
     /// Runs `work` where paths mean what they do to the session.
     pub(super) fn within<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         within(self.container.as_ref(), self.member.as_ref().map(|member| &member.account), work)
@@ -182,9 +193,7 @@ impl Planner {
         let is_absent = |action: &Action| {
             let path = match action {
                 Action::Unix(socket) => Some(socket.as_str()).filter(|path| path.starts_with('/')),
-                _ => action
-                    .path()
-                    .map(|path| path.prefix().map_or(path.as_str(), |(directory, _)| directory)),
+                _ => action.path().map(|path| path.split().0),
             };
             // With no file rules there is nothing to give either.
             path.is_some_and(|path| {
@@ -217,7 +226,7 @@ impl Planner {
         let is_affected = |subject: &&Subject| {
             let tree =
                 subject.action.path().filter(|_| subject.action != Action::Exec(Program::any()));
-            tree.is_some_and(|tree| holds_one(Path::new(tree.as_str())))
+            tree.is_some_and(|tree| holds_one(Path::new(tree.split().0)))
         };
         let plans: Vec<_> = grants
             .iter()
@@ -248,14 +257,7 @@ impl Planner {
         request: GrantRequest,
         source: Source,
     ) -> Result<PlannedGrant> {
-        let subject = Subject {
-            session: footing.session,
-            mode: footing.mode,
-            container: footing.container.clone(),
-            account: footing.member.as_ref().map(|member| member.account.clone()),
-            action: request.grant.clone(),
-            is_base: source == Source::Base,
-        };
+        let subject = footing.subject(request.grant.clone(), source == Source::Base);
         let mut plan = self
             .plan(&subject)
             .map_err(|error| Reason::InvalidExecutionContext.because(format_args!("{error:#}")))?;

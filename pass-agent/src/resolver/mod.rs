@@ -31,7 +31,7 @@ use pass_common::{
 };
 use tokio::task::{JoinHandle, spawn_local};
 
-pub use self::serve::take_over;
+pub use self::serve::accept;
 use self::{
     book::{Book, Known, Tables},
     hosts::Hosts,

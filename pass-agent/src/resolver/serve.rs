@@ -147,19 +147,12 @@ impl Server {
     async fn serve_tcp(self: Rc<Self>, listener: TcpListener) {
         let mut connections = JoinSet::new();
         loop {
-            while connections.try_join_next().is_some() {}
-            if connections.len() >= AT_ONCE {
-                connections.join_next().await;
-            }
-            match listener.accept().await {
-                Ok((stream, _)) => drop(connections.spawn_local(self.clone().converse(stream))),
-                Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
-            }
+            let stream = accept(&listener, &mut connections, AT_ONCE).await;
+            connections.spawn_local(self.clone().converse(stream));
         }
     }
 
     async fn converse(self: Rc<Self>, mut stream: TcpStream) -> Option<()> {
-        take_over(&stream).ok()?;
         loop {
             let exchange = async {
                 let mut bytes = vec![0; stream.read_u16().await.ok()?.into()];
@@ -282,10 +275,27 @@ impl Server {
     }
 }
 
-/// Readies a connection that came to one of these listeners. Its handshake has shown whose it is. A
-/// reset has no mark, and with the listener's filter it would never be seen.
-pub fn take_over(stream: &TcpStream) -> io::Result<()> {
-    socket2::SockRef::from(stream).detach_filter().and_then(|()| stream.set_nodelay(true))
+/// The next connection to one of these listeners, once fewer than `most` are being served.
+pub async fn accept<T: 'static>(
+    listener: &TcpListener,
+    serving: &mut JoinSet<T>,
+    most: usize,
+) -> TcpStream {
+    while serving.try_join_next().is_some() {}
+    if serving.len() >= most {
+        serving.join_next().await;
+    }
+    loop {
+        let Ok((stream, _)) = listener.accept().await else {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        // Its handshake has shown whose it is. A reset has no mark, so the filter would hide it.
+        let unfiltered = socket2::SockRef::from(&stream).detach_filter();
+        if unfiltered.and_then(|()| stream.set_nodelay(true)).is_ok() {
+            return stream;
+        }
+    }
 }
 
 /// A loopback socket that takes only packets which the egress program has marked as a session's.

@@ -17,7 +17,7 @@ use std::{
 
 use jiff::Timestamp;
 use nix::time::ClockId;
-use pass_common::{canonical::Digest, decision::Now};
+use pass_common::{canonical::Digest, clock::Now};
 use sha2::{Digest as _, Sha256};
 use tokio::io::{Interest, unix::AsyncFd};
 

@@ -16,7 +16,7 @@ use nix::{
 
 pub const TABLE: &str = "/proc/self/mountinfo";
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Mount {
     pub id: u64,
     /// As the kernel keeps it: the major number above 20 bits of minor.

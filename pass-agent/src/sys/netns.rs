@@ -30,11 +30,10 @@ impl Namespace {
 
     /// Whether only root can have given it its addresses.
     pub fn is_roots(&self) -> bool {
-        const GET_OWNER: u32 = 0xb701;
         self.is_ours || {
             // SAFETY: takes no pointer, and nothing else owns the descriptor that it returns.
             let owner = unsafe {
-                nix::Error::result(libc::ioctl(self.file.as_raw_fd(), GET_OWNER as _))
+                nix::Error::result(libc::ioctl(self.file.as_raw_fd(), libc::NS_GET_USERNS))
                     .map(|owner| File::from_raw_fd(owner))
             };
             let inode = |file: io::Result<std::fs::Metadata>| file.ok().map(|file| file.ino());

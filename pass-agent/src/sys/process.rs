@@ -27,12 +27,13 @@ pub fn fork(
     child: impl FnOnce() -> i32,
 ) -> io::Result<Pid> {
     const CLONE_INTO_CGROUP: u64 = 1 << 33;
-    // `struct clone_args`: flags first, the exit signal fifth, the cgroup last.
-    let (mut arguments, cgroup) = ([0_u64; 11], cgroup.map(File::open).transpose()?);
-    (arguments[0], arguments[4]) = (namespaces.bits() as u64, libc::SIGCHLD as u64);
+    // SAFETY: it has only numbers.
+    let mut arguments: libc::clone_args = unsafe { std::mem::zeroed() };
+    (arguments.flags, arguments.exit_signal) = (namespaces.bits() as u64, libc::SIGCHLD as u64);
+    let cgroup = cgroup.map(File::open).transpose()?;
     if let Some(cgroup) = &cgroup {
-        (arguments[0], arguments[10]) =
-            (arguments[0] | CLONE_INTO_CGROUP, cgroup.as_raw_fd() as u64);
+        arguments.flags |= CLONE_INTO_CGROUP;
+        arguments.cgroup = cgroup.as_raw_fd() as u64;
     }
     // SAFETY: with no stack and no sharing flags this is `fork`, and the caller has one thread.
     match Error::result(unsafe {

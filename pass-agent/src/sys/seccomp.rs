@@ -8,10 +8,6 @@ use std::{
 use nix::Error;
 use seccompiler::sock_filter;
 
-const RECEIVE: u32 = 0xc050_2100;
-const SEND: u32 = 0xc018_2101;
-const SET_FLAGS: u32 = 0x4008_2104;
-
 pub struct Listener(OwnedFd);
 
 /// A call whose thread waits for its answer.
@@ -47,19 +43,29 @@ impl Listener {
     pub fn new(listener: OwnedFd) -> Self {
         const ON_THE_CALLERS_CPU: u64 = 1;
         // SAFETY: takes a plain number. Linux knows it from 6.6 on.
-        unsafe { libc::ioctl(listener.as_raw_fd(), SET_FLAGS as _, ON_THE_CALLERS_CPU) };
+        unsafe {
+            libc::ioctl(
+                listener.as_raw_fd(),
+                libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS,
+                ON_THE_CALLERS_CPU,
+            )
+        };
         Self(listener)
     }
 
     /// Fails with `ENOENT` if the caller has gone meanwhile.
     pub fn receive(&self) -> Result<Call, Error> {
-        // `struct seccomp_notif`: the id, the thread, and from the third word a `seccomp_data`.
-        let mut words = [0_u64; 10];
-        // SAFETY: the buffer has the size that the request says.
-        Error::result(unsafe { libc::ioctl(self.0.as_raw_fd(), RECEIVE as _, &mut words) })?;
-        let [id, thread, number, _, arguments @ ..] = words;
-        let first_half = |word: u64| bytemuck::cast::<_, [u32; 2]>(word)[0];
-        Ok(Call { id, thread: first_half(thread), number: first_half(number).into(), arguments })
+        // SAFETY: all zeroes are a valid request, and it has the size that the ioctl says.
+        let libc::seccomp_notif { id, pid, data, .. } = unsafe {
+            let mut request = std::mem::zeroed::<libc::seccomp_notif>();
+            Error::result(libc::ioctl(
+                self.0.as_raw_fd(),
+                libc::SECCOMP_IOCTL_NOTIF_RECV,
+                &mut request,
+            ))?;
+            request
+        };
+        Ok(Call { id, thread: pid, number: data.nr.into(), arguments: data.args })
     }
 
     /// Whether no process has the filter any more.
@@ -76,6 +82,6 @@ impl Listener {
         };
         let reply = libc::seccomp_notif_resp { id: call.id, val: 0, error, flags };
         // SAFETY: the reply has the size that the request says. It fails only if the caller has gone.
-        unsafe { libc::ioctl(self.0.as_raw_fd(), SEND as _, &reply) };
+        unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &reply) };
     }
 }

@@ -8,12 +8,10 @@ use std::{
 
 use nix::{Error, NixPath as _};
 
-pub const READ_ONLY: u64 = 1;
-pub const NO_SET_ID: u64 = 2;
-pub const NO_DEVICES: u64 = 4;
-pub const NO_PROGRAMS: u64 = 8;
-
-const RECURSIVE: i32 = 0x8000;
+pub use libc::{
+    MOUNT_ATTR_NODEV as NO_DEVICES, MOUNT_ATTR_NOEXEC as NO_PROGRAMS,
+    MOUNT_ATTR_NOSUID as NO_SET_ID, MOUNT_ATTR_RDONLY as READ_ONLY,
+};
 
 /// A bind mount that is not attached anywhere yet.
 pub struct Subtree(OwnedFd);
@@ -28,15 +26,22 @@ pub struct Place {
 impl Subtree {
     /// With the mounts below it, all under `restrictions`. Of a symlink it is the link itself.
     pub fn copy(path: &Path, restrictions: u64) -> io::Result<Self> {
-        const CLONE: i32 = 1;
-        let flags = CLONE | RECURSIVE | libc::O_CLOEXEC | libc::AT_SYMLINK_NOFOLLOW;
+        let flags = libc::OPEN_TREE_CLONE as i32
+            | libc::AT_RECURSIVE
+            | libc::O_CLOEXEC
+            | libc::AT_SYMLINK_NOFOLLOW;
         // SAFETY: the path is a C string, and nothing else owns the descriptor that comes back.
         let copy = path.with_nix_path(|path| unsafe {
             Error::result(libc::syscall(libc::SYS_open_tree, libc::AT_FDCWD, path.as_ptr(), flags))
                 .map(|copy| OwnedFd::from_raw_fd(copy as i32))
         })??;
         if restrictions != 0 {
-            set(copy.as_raw_fd(), Path::new(""), libc::AT_EMPTY_PATH | RECURSIVE, restrictions)?;
+            set(
+                copy.as_raw_fd(),
+                Path::new(""),
+                libc::AT_EMPTY_PATH | libc::AT_RECURSIVE,
+                restrictions,
+            )?;
         }
         Ok(Self(copy))
     }
@@ -52,7 +57,6 @@ impl Subtree {
     }
 
     pub fn attach(self, point: &Path) -> io::Result<()> {
-        const FROM_DESCRIPTOR: u32 = 4;
         // SAFETY: both paths are C strings.
         Error::result(point.with_nix_path(|point| unsafe {
             libc::syscall(
@@ -61,7 +65,7 @@ impl Subtree {
                 c"".as_ptr(),
                 libc::AT_FDCWD,
                 point.as_ptr(),
-                FROM_DESCRIPTOR,
+                libc::MOVE_MOUNT_F_EMPTY_PATH,
             )
         })?)?;
         Ok(())
@@ -74,11 +78,12 @@ pub fn restrict(point: &Path, restrictions: u64) -> io::Result<()> {
 }
 
 pub fn restrict_all(restrictions: u64) -> io::Result<()> {
-    set(libc::AT_FDCWD, Path::new("/"), RECURSIVE, restrictions)
+    set(libc::AT_FDCWD, Path::new("/"), libc::AT_RECURSIVE, restrictions)
 }
 
 /// With `follows`, of what a symlink leads to.
 pub fn place(path: &Path, follows: bool) -> io::Result<Place> {
+    // `libc` has no `statx` for the musl that we link.
     const INODE_AND_MOUNT: u32 = 0x1100;
     const MOUNT_ROOT: u64 = 0x2000;
     let (mut words, flags) = ([0_u64; 32], if follows { 0 } else { libc::AT_SYMLINK_NOFOLLOW });
@@ -97,8 +102,8 @@ pub fn place(path: &Path, follows: bool) -> io::Result<Place> {
 }
 
 fn set(start: i32, path: &Path, flags: i32, restrictions: u64) -> io::Result<()> {
-    // `struct mount_attr`, which opens with what to set.
-    let attributes = [restrictions, 0, 0, 0];
+    let attributes =
+        libc::mount_attr { attr_set: restrictions, attr_clr: 0, propagation: 0, userns_fd: 0 };
     // SAFETY: the path is a C string, and the attributes are as long as the kernel is told.
     Error::result(path.with_nix_path(|path| unsafe {
         libc::syscall(

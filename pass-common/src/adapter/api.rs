@@ -59,9 +59,7 @@ impl TryFrom<String> for Endpoint {
 impl Api {
     pub fn claims(&self, line: &Line) -> bool {
         self.routes.iter().any(|Route { request, .. }| {
-            // Many servers answer HEAD with the code for GET.
-            let is_head = (&*request.method, &*line.method) == ("GET", "HEAD");
-            (request.method == line.method || is_head) && request.path.catches(&line.path)
+            line.may_run_as(&request.method) && request.path.catches(&line.path)
         })
     }
 

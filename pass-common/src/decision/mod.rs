@@ -11,8 +11,6 @@ mod request;
 mod resolve;
 mod risk;
 
-use jiff::Timestamp;
-
 use self::resolve::Approved;
 pub use self::{
     derived::{call_target, derived},
@@ -31,20 +29,7 @@ use crate::{
     verifier::VerifiedPass,
 };
 
-/// One moment on both clocks.
-#[derive(Clone, Copy, Debug)]
-pub struct Now {
-    pub wall: Timestamp,
-    /// Counts suspend, and never jumps. Deadlines are kept on it.
-    pub boot_ns: u64,
-}
-
-impl Now {
-    pub fn boot_ns_at(self, time: Timestamp) -> u64 {
-        let ahead = time.duration_since(self.wall).as_nanos();
-        (i128::from(self.boot_ns) + ahead).clamp(1, u64::MAX.into()) as u64
-    }
-}
+pub use crate::clock::Now;
 
 /// A pass that asks to become a grant, or to commit.
 #[derive(Clone, Copy)]
@@ -355,11 +340,13 @@ fn check_pass(
         state.revoked_passes.contains(&pass.pass_id) || chain_ended,
         || "the pass was revoked",
     )?;
-    if role != Role::Base {
+    // To end an inspection would be to allow more.
+    let is_revocable = !matches!(action, Action::Inspect(_));
+    if is_revocable && role != Role::Base {
         check_revocations(state, session, &pass.action_binding.allowed_fingerprint)?;
     }
     PassRevoked.when(
-        revoked_with_session,
+        is_revocable && revoked_with_session,
         || "the session's passes were revoked after this one was issued",
     )?;
 

@@ -111,14 +111,14 @@ impl Line {
 
     /// The same for rules that narrow, going by what a server might take the request for.
     pub fn catches(&self, request: &Self) -> bool {
-        let is_method = |method: &str| {
-            method == "*"
-                || method == request.method
-                || (method, &*request.method) == ("GET", "HEAD")
-        };
-        is_method(&self.method)
+        (self.method == "*" || request.may_run_as(&self.method))
             && self.origin.destination_covers(&request.origin)
             && self.path.catches(&request.path)
+    }
+
+    /// Many servers answer HEAD with the code for GET.
+    pub fn may_run_as(&self, method: &str) -> bool {
+        method == self.method || (method, &*self.method) == ("GET", "HEAD")
     }
 
     pub fn is_pattern(&self) -> bool {

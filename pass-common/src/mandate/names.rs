@@ -8,7 +8,7 @@ use std::{
 
 use serde::{Deserialize, Serialize, Serializer};
 
-use crate::spelling::{List, fold_apart};
+use crate::spelling::{List, climbs, fold_apart};
 
 /// Exact names, and starts of names that end in `*`.
 #[derive(Clone, PartialEq, Deserialize)]
@@ -22,10 +22,6 @@ pub struct Names {
 pub(super) struct Sets {
     pub exact: BTreeSet<String>,
     pub starts: BTreeSet<String>,
-}
-
-pub(crate) fn climbs(name: &str) -> bool {
-    name.split(['/', '\\']).any(|part| part == "..")
 }
 
 impl Names {

@@ -9,7 +9,8 @@ use ipnet::IpNet;
 use jiff::{Timestamp, civil::Date, tz::TimeZone};
 use serde::{Deserialize, Serialize};
 
-use super::{Mandate, Rule, names::climbs};
+use super::{Mandate, Rule};
+use crate::spelling::climbs;
 use crate::{
     action::{Action, Destination, ListenPort, Transport},
     canonical::Digest,

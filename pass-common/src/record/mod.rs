@@ -12,8 +12,7 @@ pub use self::{fleet::*, receipt::*};
 use crate::{
     abi::Handle,
     action::Action,
-    canonical::Digest,
-    chain::Tip,
+    canonical::{Digest, json_len},
     http::Secret,
     mandate::{Ceiling, Policy},
     pass::{Binding, SignedPass},
@@ -22,9 +21,7 @@ use crate::{
     spelling::Amount,
     statement::{Credential, PublicKey, Statement},
 };
-
-/// Text that many records repeat.
-pub type Text = Arc<str>;
+pub use crate::{canonical::Text, chain::Pruning};
 
 macro_rules! records {
     ($($(#[$doc:meta])* $kind:literal $name:ident($body:ty),)*) => {
@@ -60,7 +57,7 @@ records! {
     "review" Review(Box<Item>),
     "approval" Approval(Box<Approval>),
     "revocation" Revocation(Revocation),
-    "lease" Lease(Settlement),
+    "lease" Settlement(Settlement),
     "receipt" Receipt(Receipt),
     "outcome" Outcome(Outcome),
     "gap" Gap(Gap),
@@ -85,21 +82,15 @@ impl Record {
             }
             Self::Review(item) => (&item.session, item.action.to_string().len()),
             Self::Outcome(outcome) => (&outcome.session, 0),
+            Self::Mandate(attachment) => (&attachment.session, json_len(&attachment.mandate)),
             Self::Session(change) => match &change.change {
-                Change::Updated(update) => (&change.session, 300 * update.tool_schemas.len()),
+                Change::Updated(update) => (&change.session, json_len(update)),
                 _ => return None,
             },
             _ => return None,
         };
         Some((session, USUAL + more))
     }
-}
-
-/// The log is about to lose its records up to this one, which were all written by `until`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Pruning {
-    pub through: Tip,
-    pub until: Timestamp,
 }
 
 /// What the kernel enforces for a session.
@@ -167,7 +158,7 @@ pub struct Opening {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub secrets: Vec<Secret>,
     #[serde(default)]
-    pub trust: Trust,
+    pub trust: CaFiles,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub member: Option<Member>,
 }
@@ -204,7 +195,7 @@ impl Opening {
 /// Where the daemon publishes a session's CA, and the bundles that it adds it to.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Trust {
+pub struct CaFiles {
     pub directory: std::path::PathBuf,
     pub bundles: Vec<std::path::PathBuf>,
 }

@@ -20,7 +20,7 @@ pub use self::{
 use crate::{
     abi::{Handle, Ring},
     canonical::Digest,
-    decision::Now,
+    clock::Now,
     nonces::Nonces,
     reason::{Lane, Reason},
     record::*,
@@ -168,7 +168,7 @@ impl State {
                 self.change(&approval.session, |session| session.rule_on(time, approval))
             }
             Record::Revocation(Revocation { revoked }) => self.revoke(time, revoked),
-            Record::Lease(settlement) => self.settle(settlement),
+            Record::Settlement(settlement) => self.settle(settlement),
             Record::Receipt(receipt) => self.count(receipt),
             Record::Outcome(outcome) if outcome.interim => {}
             Record::Outcome(outcome) => self.release(outcome),

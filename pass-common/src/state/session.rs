@@ -180,6 +180,21 @@ impl Session {
         self.reviews.clear();
     }
 
+    pub fn check_room_for_tools(&self, update: &Update) -> Result<(), String> {
+        const MOST: usize = 10_000;
+        let tools = || update.tool_schemas.keys();
+        let unnamed = tools().filter(|tool| !self.tool_schemas.contains_key(&fold(tool))).count();
+        let unseen = (update.listed_at.iter())
+            .flat_map(|venue| tools().map(|tool| Self::schema_key(venue, tool)))
+            .filter(|key| !self.seen_schemas.contains_key(key))
+            .count();
+        let known = (self.tool_schemas.len() + unnamed).max(self.seen_schemas.len() + unseen);
+        if known > MOST && unnamed + unseen > 0 || tools().any(|tool| tool.len() > 256) {
+            return Err(format!("a session can know {MOST} tools, with names of up to 256 bytes"));
+        }
+        Ok(())
+    }
+
     pub(super) fn update(&mut self, update: &Update) {
         if let Some(reason) = self.drift_from(update) {
             self.next_generation(Some(reason));

@@ -120,7 +120,7 @@ impl Node {
     pub fn settle(&mut self, grant: Handle, uses_spent: u64) {
         let (session, pass_id) = (self.session.clone(), "settled".into());
         let settlement = Settlement { session, grant, pass_id, uses_spent, bytes_spent: 0 };
-        self.record(Record::Lease(settlement));
+        self.record(Record::Settlement(settlement));
     }
 
     pub fn revoke(&mut self, revoked: Revoked) {

@@ -288,7 +288,7 @@ impl Fold for Run {
             Record::Pass(admission) if admission.session == self.id => {
                 admission.lease.into_iter().for_each(|lease| self.lease(admission.grant, lease))
             }
-            Record::Lease(settled) => {
+            Record::Settlement(settled) => {
                 let lease = self.leases.remove(&settled.grant).filter(|_| settled.bytes_spent > 0);
                 let usage = Usage { bytes: settled.bytes_spent, ..Usage::default() };
                 lease.into_iter().for_each(|lease| self.need(lease.action, &usage));

@@ -281,8 +281,7 @@ fn resource<'a>(granted: &Action, target: &'a str) -> Cow<'a, str> {
     let Some(scope) = granted.path().filter(|scope| scope.covers(target)) else {
         return target.into();
     };
-    let tree =
-        scope.prefix().map_or(scope.as_str(), |(directory, _)| directory).trim_end_matches('/');
+    let tree = scope.split().0.trim_end_matches('/');
     let below = target.match_indices(['/', ' ']).find(|(at, found)| {
         *at > tree.len() && (*found == "/" || target[*at..].starts_with(" -> /"))
     });

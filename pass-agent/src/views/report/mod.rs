@@ -256,7 +256,7 @@ impl Fold for Report {
                     self.exposure.admit(&mut live.holdings, admission.grant, lease, 0);
                 }
             }
-            Record::Lease(settled) => self
+            Record::Settlement(settled) => self
                 .live
                 .get_mut(&settled.session)
                 .into_iter()

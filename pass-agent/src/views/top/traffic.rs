@@ -130,7 +130,7 @@ impl Fold for Traffic {
     }
 
     fn record(&mut self, time: Timestamp, record: Record) {
-        if let Record::Lease(settled) = &record
+        if let Record::Settlement(settled) = &record
             && let Some(grant) =
                 self.state.grants.get(&settled.grant).filter(|grant| !grant.lease.base)
         {

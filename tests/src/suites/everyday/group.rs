@@ -2,7 +2,9 @@
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixListener;
 use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
 use pass_tests::{Node, Pass, Receipts, Reply, Run, Server, Test, guest, sh, test};
 use serde_json::{Value, json};
@@ -24,6 +26,8 @@ pub fn tests() -> Vec<Test> {
     let tests = [
         test(member_runs_as_themselves_with_their_own_environment),
         test(nothing_takes_a_member_past_the_ceiling),
+        test(ceiling_bounds_programs_sockets_and_time_and_holds_no_review),
+        test(members_updates_count_towards_the_quota),
         test(member_sees_approves_and_revokes_only_their_own),
         test(daemon_lends_a_member_none_of_its_rights),
     ];
@@ -39,10 +43,14 @@ struct User {
 
 impl User {
     fn new(is_member: bool) -> Self {
-        let node = Node::shared_with("group", |node| {
+        Self::on("group", CEILING, is_member)
+    }
+
+    fn on(node: &str, ceiling: &str, is_member: bool) -> Self {
+        let node = Node::shared_with(node, |node| {
             fs::create_dir_all(node.path("etc/secrets")).unwrap();
             for (name, text) in [
-                ("ceiling.toml", CEILING),
+                ("ceiling.toml", ceiling),
                 ("secrets/LISTED", "dummy-1"),
                 ("secrets/UNLISTED", "dummy-2"),
             ] {
@@ -182,6 +190,9 @@ fn nothing_takes_a_member_past_the_ceiling() {
     ] {
         assert_eq!(user.cli(&format!("run {flags} -- echo ran")).exits(125).warns(why).stdout, "");
     }
+    if !guest::is_under_landlock() {
+        assert_eq!(user.cli("run --landlock -- echo ran").exits(125).warns("full mode").stdout, "");
+    }
     let base = user.post("sessions", json!({"base": [{"write": "/var/tmp"}]}));
     assert!(base.contains("cannot have write /var/tmp"), "{base}");
 
@@ -205,6 +216,43 @@ fn nothing_takes_a_member_past_the_ceiling() {
         ))
         .exits(status);
     }
+}
+
+fn ceiling_bounds_programs_sockets_and_time_and_holds_no_review() {
+    let ceiling = r#"allow = [
+      { write = "${HOME}" },
+      { exec = ["/usr/bin/dash", "/usr/bin/curl", "/usr/bin/true"] },
+      { net = "127.0.0.13:8080", ttl = "10s" },
+    ]"#;
+    let (user, server) = (User::on("narrow", ceiling, true), Server::http("127.0.0.13:8080"));
+    let (outside, inside) = (guest::scratch("socket"), user.home.path("socket"));
+    let _listeners = [&outside, &inside].map(|path| UnixListener::bind(path).unwrap());
+    user.cli(&format!("run --unix {inside} -- true")).ok();
+    for flags in [format!("--unix {outside}"), "--exec /usr/bin/touch".into()] {
+        user.cli(&format!("run {flags} -- true")).exits(125).warns("ceiling");
+    }
+
+    let mut shell = user.shell(&format!("--write . --net {server}"));
+    assert!(shell.reaches(&server));
+    assert!(shell.exits("touch made") != 0 && !user.home.has("work/made"));
+    std::thread::sleep(Duration::from_secs(10));
+    assert!(!shell.reaches(&server));
+
+    fs::write(user.node.path("etc/ceiling.toml"), "review = [{ net = '127.0.0.13:8080' }]")
+        .unwrap();
+    user.node.cli("config check").exits(1).warns("nothing to review");
+    user.cli("run -- true").exits(125).warns("nothing to review");
+}
+
+fn members_updates_count_towards_the_quota() {
+    let user = User::on("quota", CEILING, true);
+    let config = user.node.path("etc/config.toml");
+    append(&config, "\nsession_quota = '200kB'");
+    guest::signal(user.node.json("status")["pid"].as_u64().unwrap() as u32, libc::SIGHUP);
+    let (_shell, update) = (user.shell(""), json!({"predicates": {"long": "x".repeat(15_000)}}));
+    let post = || user.post("sessions/update", json!({"session": user.name, "update": update}));
+    let accepted = (0..30).take_while(|_| !post().contains("session_quota")).count();
+    assert!((5..15).contains(&accepted), "{accepted}");
 }
 
 fn member_sees_approves_and_revokes_only_their_own() {

@@ -19,6 +19,8 @@ pub fn tests() -> Vec<Test> {
         test(granted_hosts_work_and_passes_apply_to_the_final_host),
         test(proxys_own_ca_is_trusted_by_clients_and_by_the_gateway),
         test(plain_http_and_other_protocols_go_through_and_the_password_never_comes_back),
+        test(proxy_is_dialled_from_the_nodes_own_namespace),
+        test(webhooks_go_through_the_proxy),
         test(wrong_password_is_named_in_the_summary),
     ];
     tests.map(Test::on_any_kernel).into()
@@ -36,6 +38,10 @@ struct Company {
 
 impl Company {
     fn new(password: &str) -> Self {
+        Self::with(password, |_| String::new())
+    }
+
+    fn with(password: &str, tables: impl FnOnce(&Rig) -> String) -> Self {
         let (rig, dir) = (Rig::new(), Dir::scratch());
         let outside = rig.address.replace("10.77.1.", "10.77.31.");
         sh(&format!("ip route add unreachable {outside}"));
@@ -82,11 +88,12 @@ impl Company {
             TcpStream::connect((address.as_str(), 3128)).is_ok()
         });
         let node = Node::with_config(&format!(
-            "{}[proxy]\nurl = 'http://{}:3128'\nuser = 'agent'\npassword_file = '{}'\nbypass = 'localhost,.{}'\nca = '{dir}/ca.pem'",
+            "{}[proxy]\nurl = 'http://{}:3128'\nuser = 'agent'\npassword_file = '{}'\nbypass = 'localhost,.{}'\nca = '{dir}/ca.pem'\n{}",
             Rig::config(),
             rig.address,
             guest::file(format!("{password}\n")),
             rig.name("corp"),
+            tables(&rig),
         ));
         Self { rig, node, dir, squid, outside, site }
     }
@@ -203,6 +210,38 @@ fn plain_http_and_other_protocols_go_through_and_the_password_never_comes_back()
         String::from_utf8_lossy(&fs::read(file.unwrap().path()).unwrap_or_default())
             .contains(PASSWORD)
     }));
+}
+
+/// The session's namespace has no route, and its own server has the proxy's address.
+fn proxy_is_dialled_from_the_nodes_own_namespace() {
+    let company = Company::new(PASSWORD);
+    let Company { rig, node, site, .. } = &company;
+    let (good, session) =
+        (rig.name("good"), node.session(&format!("--net {}:443", rig.name("good"))));
+    let fetch = || {
+        nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNET).unwrap();
+        sh(&format!(
+            "ip link set lo up; ip address add {}/32 dev lo; ip route add default dev lo",
+            rig.address
+        ));
+        let impostor = pass_tests::Server::tcp(&format!("{}:3128", rig.address));
+        (
+            session.sh(&format!("{} --retry 2 --retry-all-errors https://{good}/", site.curl())),
+            impostor.arrivals(),
+        )
+    };
+    let (reply, arrivals) = std::thread::scope(|scope| scope.spawn(fetch).join().unwrap());
+    assert_eq!((&*reply.ok().stdout, arrivals), ("hello", 0));
+}
+
+fn webhooks_go_through_the_proxy() {
+    let webhook = |rig: &Rig| format!("[[webhook]]\nurl = 'https://{}/review'", rig.name("good"));
+    let Company { rig, node, site, .. } = &Company::with(PASSWORD, webhook);
+    let mandate = guest::file("review = [{ net = '127.0.0.1:9' }]");
+    node.run(&format!("--mandate {mandate}"), "curl -qs http://127.0.0.1:9/").fails();
+    wait_until("the webhook is called", || {
+        site.requests() == [format!("{}/review", rig.name("good"))]
+    });
 }
 
 fn wrong_password_is_named_in_the_summary() {

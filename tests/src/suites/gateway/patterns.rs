@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use pass_tests::{Run, Test, guest, test};
+use pass_tests::{Run, Test, guest, sh, test};
 
 use super::lab::{Agent, CURL, Lab};
 use crate::suites::names::rig::https::Site;
@@ -13,6 +13,8 @@ pub fn tests() -> Vec<Test> {
         test(name_on_port_80_serves_that_host_alone),
         test(pattern_holds_to_its_query_headers_and_fields).on_any_kernel(),
         test(prohibition_holds_inside_a_host_pass_however_it_is_spelled).on_any_kernel(),
+        test(no_revocation_ends_an_inspection).on_any_kernel(),
+        test(amendment_that_cannot_be_enforced_changes_nothing).on_any_kernel(),
         test(ambiguous_requests_are_refused).on_any_kernel(),
         test(refusal_says_how_to_ask).on_any_kernel(),
         test(server_with_a_wrong_certificate_gets_nothing).on_any_kernel(),
@@ -79,6 +81,32 @@ fn pattern_holds_to_its_query_headers_and_fields() {
         "POST HOST/mail/send {\"to\":\"team-b\",\"text\":1}",
     ]);
     assert_eq!(lab.origin.seen()[2].headers["x-id"], "4");
+}
+
+fn no_revocation_ends_an_inspection() {
+    let lab = Lab::new().with_node("renewal = '1s'");
+    let agent =
+        lab.under("allow = { net = 'HOST:443' }\nprohibited = { http = '* https://HOST/admin/*' }");
+    let log = sh(&format!("cat {}/*.jsonl", lab.node().path("lib/log")));
+    let mut leases =
+        log.lines().map(|line| line.parse::<serde_json::Value>().unwrap()["lease"].take());
+    let inspection = leases.find(|lease| lease["action"]["inspect"].is_string()).unwrap();
+    let fingerprint = inspection["action_hash"].as_str().unwrap();
+    lab.node().cli(&format!("revoke --fingerprint {fingerprint}")).ok();
+    std::thread::sleep(std::time::Duration::from_secs(3));
+    lab.refused(&agent, "https://HOST/admin/x", "ACTION_NOT_ALLOWED");
+    assert_eq!((&*lab.curl(&agent, "https://HOST/open"), lab.origin.seen().len()), ("ok", 1));
+}
+
+fn amendment_that_cannot_be_enforced_changes_nothing() {
+    let lab = Lab::new();
+    let agent = lab.under("allow = { http = 'GET https://HOST/*' }");
+    let hosts: Vec<_> = (0..256).map(|host| format!("* https://h{host}.many.test/*")).collect();
+    let wider = format!("allow = {{ net = 'OTHER:443' }}\nprohibited = {{ http = {hosts:?} }}");
+    let (name, file) = (&agent.session.name, guest::file(lab.spell(&wider)));
+    lab.node().cli(&format!("session update {name} --mandate {file}")).fails().warns("256");
+    lab.command(&format!("ask --session {name} --net OTHER:443")).reply().exits(3);
+    assert_eq!(lab.curl(&agent, "https://HOST/"), "ok");
 }
 
 fn prohibition_holds_inside_a_host_pass_however_it_is_spelled() {

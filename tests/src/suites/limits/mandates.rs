@@ -136,6 +136,9 @@ fn statements_and_names_have_their_sizes() {
         ("a status", 64, "64 bytes", &report),
         ("a revoked id", 512, "512 bytes", &revoke),
     ]);
+    let mut long: Value = credential.parse().unwrap();
+    long["content"]["claim"] = text(64 << 10).into();
+    assert_refused(root.post("/v1/credentials", long).map(drop), "64 KiB");
     assert_recovers(&mut node);
 }
 

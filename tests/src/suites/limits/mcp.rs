@@ -87,7 +87,8 @@ fn a_long_message_ends_a_wrapped_conversation() {
 
 fn a_session_knows_10000_tools_and_still_sees_them_change() {
     let mut node = capped("");
-    let wire = api(&under(&node, NOTES));
+    let session = under(&node, NOTES);
+    let wire = api(&session);
     let note = |tools: Range<usize>, name_len, version: u8| {
         let digest = json!(format!("{version:064}"));
         let schemas: Map<_, _> = tools.map(|tool| (name(tool, name_len), digest.clone())).collect();
@@ -97,6 +98,11 @@ fn a_session_knows_10000_tools_and_still_sees_them_change() {
     (0..20).for_each(|part| note(part * 500..(part + 1) * 500, 256, 1).unwrap());
     assert_refused(note(10_000..10_001, 256, 1), "10000 tools");
     note(0..500, 256, 2).unwrap();
+    let update = |tool: &str| {
+        outcome(node.cli(&format!("session update {} --tool-schema {tool}=1", session.name)))
+    };
+    assert_refused(update("another"), "10000 tools");
+    update(&name(0, 256)).unwrap();
     assert_recovers(&mut node);
 }
 
