@@ -440,9 +440,12 @@ pub struct Status {
 impl Status {
     /// Why the node is not fit to take work, if it is not.
     pub fn ailment(&self) -> Option<&'static str> {
-        (!self.log_has_room)
-            .then_some("the log's disk is full, so actions are denied; free some space")
-.or(self.fleet.as_ref().filter(|fleet| !fleet.in_contact).map(|_| "the node is cut off from its fleet, so actions are denied; `pass-agent status` says why"))
+        if !self.log_has_room {
+            return Some("the log's disk is full, so actions are denied; free some space");
+        }
+        self.fleet.as_ref().is_some_and(|fleet| !fleet.in_contact).then_some(
+            "the node is cut off from its fleet, so actions are denied; `pass-agent status` says why",
+        )
     }
 }
 

@@ -136,25 +136,35 @@ impl<N: Node> Admin<N> {
 
     pub(super) async fn route_guest(&self, call: Call) -> Reply {
         match (&call.method, &*call.path) {
-(&Method::POST, REVIEWS) => {
-let signed = call.parse()?;
-                let own = self.flows.jobs.call(move |engine| engine.list_reviews(Some(signed))).await??;
-self.with_others_reviews(own).await
-}
-(&Method::POST, RULINGS) => {
-// Anyone can call this, so the signature is checked before etcd is troubled.
-let signed = call.parse()?;
-let signed = self.flows.jobs.call(move |engine| engine.check_ruler(&signed).map(|()| signed)).await??;
-match self.forward_if_remote(&call).await? {
-None => json(self.flows.rule(Ruled::Signed(signed)).await?),
-answer => Ok(answer),
-}
-}
-_ => Err(Forbidden(format!(
-"only root may do this; run it with sudo, or as an approver give --key. Members of the group {} need neither for sessions of their own, once they have logged in anew",
-self.flows.planner.config.borrow().group
-)).into()),
-}
+            (&Method::POST, REVIEWS) => {
+                let signed = call.parse()?;
+                let own =
+                    self.flows.jobs.call(move |engine| engine.list_reviews(Some(signed))).await??;
+                self.with_others_reviews(own).await
+            }
+            (&Method::POST, RULINGS) => {
+                // Anyone can call this, so the signature is checked before etcd is troubled.
+                let signed = call.parse()?;
+                let signed = self
+                    .flows
+                    .jobs
+                    .call(move |engine| engine.check_ruler(&signed).map(|()| signed))
+                    .await??;
+                match self.forward_if_remote(&call).await? {
+                    None => json(self.flows.rule(Ruled::Signed(signed)).await?),
+                    answer => Ok(answer),
+                }
+            }
+            _ => {
+                let group = self.flows.planner.config.borrow().group.clone();
+                let why = format!(
+                    "only root may do this; run it with sudo, or as an approver give --key. \
+                    Members of the group {group} need neither for sessions of their own, \
+                    once they have logged in anew"
+                );
+                Err(Forbidden(why).into())
+            }
+        }
     }
 
     pub(super) async fn route(&self, call: Call, caller: u32) -> Reply {

@@ -6,6 +6,7 @@ use anyhow::Result;
 use hyper::body::Bytes;
 use jiff::Timestamp;
 use pass_common::{
+    action::Action,
     reason::{Lane, Reason},
     record::Mode,
     review::Status,
@@ -166,26 +167,29 @@ impl Flows {
         request: GrantRequest,
         only_check: bool,
     ) -> Result<Vec<Verdict>> {
-        let whole = self.ask_exactly(session.clone(), request.clone(), only_check).await?;
-        let (name, wide) = (session.clone(), request.grant.clone());
-        let may_narrow = matches!(
-            whole.reason,
-            Reason::AssetNotAllowed | Reason::AdapterNotAllowed | Reason::ActionNotAllowed
-        );
-        let parts = if may_narrow && !only_check {
-            self.jobs.call(move |engine| engine.allowed_within(&name, &wide)).await?
-        } else {
-            Vec::new()
+        let ask = |grant: &Action, only_check| {
+            let request = GrantRequest { grant: grant.clone(), ..request.clone() };
+            self.ask_exactly(session.clone(), request, only_check)
         };
+        let (name, wide) = (session.clone(), request.grant.clone());
+        let parts = self.jobs.call(move |engine| engine.allowed_within(&name, &wide)).await?;
+        // Each is checked first, so that a request which is met in part leaves no denial.
         let mut verdicts = Vec::new();
-        for grant in parts {
-            verdicts.push(
-                self.ask_exactly(session.clone(), GrantRequest { grant, ..request.clone() }, false)
-                    .await?,
-            );
+        if !parts.is_empty()
+            && let Reason::AssetNotAllowed | Reason::AdapterNotAllowed | Reason::ActionNotAllowed =
+                ask(&request.grant, true).await?.reason
+        {
+            for part in &parts {
+                if ask(part, true).await?.lane == Lane::Fast {
+                    verdicts.push(ask(part, only_check).await?);
+                }
+            }
         }
         verdicts.retain(|verdict| verdict.lane == Lane::Fast);
-        Ok(if verdicts.is_empty() { vec![whole] } else { verdicts })
+        if verdicts.is_empty() {
+            verdicts.push(ask(&request.grant, only_check).await?);
+        }
+        Ok(verdicts)
     }
 
     /// Records a ruling and, if it completes an approval, mints the pass.

@@ -119,7 +119,7 @@ impl<N: Node> Admin<N> {
                         .await??,
                 )
             }
-            (_, RESUME | CREDENTIALS | PRICES) => {
+            (_, RESUME | CREDENTIALS | PRICES | FLEET | NODES) => {
                 Err(Forbidden("only root may do this; run it with sudo".into()).into())
             }
             _ => {

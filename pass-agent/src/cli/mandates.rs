@@ -82,6 +82,7 @@ fn id_of(context: &Context, name_or_file: String) -> Result<String> {
             .id()
             .context("the mandate has no name");
     }
+    crate::kernel::requirements::root().map_err(anyhow::Error::msg)?;
     let mut client = Client::connect(&context.paths)?;
     let sessions: Vec<SessionView> = client.get(protocol::SESSIONS)?;
     let is_it = |mandate: &Option<String>| mandate.as_ref() == Some(&name_or_file);

@@ -8,6 +8,7 @@ mod rule;
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 pub use self::{
     ceiling::Ceiling,
@@ -109,9 +110,28 @@ pub fn parse_document<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, S
     }
 }
 
+/// A template that lacks a value writes `null`, which must not pass for "no limit". What a rule
+/// says of an action's own fields can be null.
+fn key_with_null(json: &Value) -> Option<&str> {
+    match json {
+        Value::Array(rules) => rules.iter().find_map(key_with_null),
+        Value::Object(members) => members.iter().find_map(|(key, value)| match &**key {
+            _ if value.is_null() => Some(&**key),
+            "allow" | "review" | "prohibited" | "limits" => key_with_null(value),
+            _ => None,
+        }),
+        _ => None,
+    }
+}
+
 impl Mandate {
     pub fn parse(text: &str) -> Result<Self, String> {
-        parse_document(text)
+        let mandate = parse_document(text)?;
+        let json = text.contains("null").then(|| parse_document::<Value>(text).ok()).flatten();
+        match json.as_ref().and_then(key_with_null) {
+            Some(key) => Err(format!("{key} is null; give it a value, or leave the key out")),
+            None => Ok(mandate),
+        }
     }
 
     /// What suspension and withdrawal go by, and what stays the same through amendments.

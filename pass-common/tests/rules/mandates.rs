@@ -112,3 +112,16 @@ fn the_schema_and_the_parser_agree() {
         assert_eq!(verdicts(&sample), (false, false), "{sample}");
     }
 }
+
+#[test]
+fn a_null_lifts_no_limit() {
+    for (text, key) in [
+        (r#"{"actions": "refund", "limits": {"perTransaction": null}}"#, "perTransaction"),
+        (r#"{"allow": [{"action": "refund", "limits": {"daily": null}}]}"#, "daily"),
+        (r#"{"allow": {"net": "example.com:443", "uses": null}}"#, "uses"),
+        (r#"{"allow": [], "expires": null}"#, "expires"),
+    ] {
+        assert!(policy(text).err().unwrap().starts_with(&format!("{key} is null")), "{text}");
+    }
+    policy("name = 'null'").unwrap();
+}

@@ -1,12 +1,12 @@
 use std::io::{ErrorKind, Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
 use socket2::SockRef;
 
-use crate::wait_until;
+use crate::{PATIENCE, wait_until};
 
 const TICK: Duration = Duration::from_millis(10);
 const RESPONSE: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Length: 6\r\nConnection: close\r\n\r\nhello\n";
@@ -106,7 +106,11 @@ impl Server {
 
     #[track_caller]
     pub fn wait_for_bytes(&self, at_least: usize) {
-        wait_until(&format!("{self} has {at_least} bytes"), || self.bytes() >= at_least);
+        let started = Instant::now();
+        while self.bytes() < at_least && started.elapsed() < PATIENCE {
+            thread::sleep(TICK);
+        }
+        assert!(self.bytes() >= at_least, "{self} got {} of {at_least} bytes", self.bytes());
     }
 
     /// Writes to every open connection.

@@ -25,7 +25,11 @@ fn ask_narrows_a_wider_request() {
     let session = under(&node(), &format!("allow = {{ net = '{server}', onRequest = true }}"));
     let mut probe = session.probe();
     assert_eq!(probe.tcp(server.address, "unasked"), DENIED);
-    inside(&session, &format!("ask --net 127.6.0.0/24:{} --uses 2", server.port())).ok();
+    let denials = session.receipts().denied().count();
+    for verb in ["check", "ask"] {
+        inside(&session, &format!("{verb} --net 127.6.0.0/24:{} --uses 2", server.port())).ok();
+    }
+    assert_eq!(session.receipts().denied().count(), denials);
     assert_eq!(probe.tcp(neighbour.address, "wider"), DENIED);
     probe.tcp(server.address, "narrowed").unwrap();
     inside(&session, &format!("ask --net {neighbour}")).blocked("ADAPTER_NOT_ALLOWED");

@@ -73,7 +73,7 @@ fn byte_budget_delivers_nearly_all_and_no_more() {
         let session = Node::shared().session(&format!("--net {server} --bytes 1MB"));
         let mut probe = session.probe();
         probe.connect(server.address).unwrap();
-        probe.call(Op::Upload(50_000_000)).unwrap_err();
+        eprintln!("the upload ended with {:?}", probe.call(Op::Upload(50_000_000)).unwrap_err());
         server.wait_for_bytes(900_001);
         assert!(server.bytes() <= 1_000_000, "{} bytes arrived", server.bytes());
     }

@@ -254,7 +254,7 @@ fn host_that_shares_an_address_with_an_inspected_one_is_left_unread() {
         &format!("{CURL} -k https://{direct}/d"),
     )
     .fails()
-    .warns(&format!("--net tls://{direct}:443"));
+    .warns(&format!("--net {direct}:443"));
     origin.assert_got("hosts.test", &["GET left.HOST/a", "GET rite.HOST/c"]);
 }
 
