@@ -6,7 +6,7 @@ use std::{fmt, thread};
 
 use socket2::SockRef;
 
-use crate::{PATIENCE, wait_until};
+use crate::PATIENCE;
 
 const TICK: Duration = Duration::from_millis(10);
 const RESPONSE: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Length: 6\r\nConnection: close\r\n\r\nhello\n";
