@@ -3,7 +3,13 @@
 use std::{env, fs, path::PathBuf, process::Command};
 
 const TARGET: &str = "bpfel-unknown-none";
-const FLAGS: [&str; 3] = ["-Cdebuginfo=2", "-Clink-arg=--btf", "-Ctarget-cpu=v3"];
+const FLAGS: [&str; 4] = [
+    "-Cdebuginfo=2",
+    "-Clink-arg=--btf",
+    // Otherwise each zeroed structure is a call that writes one byte at a time.
+    "-Clink-arg=--disable-expand-memcpy-in-order",
+    "-Ctarget-cpu=v3",
+];
 
 fn main() {
     for source in ["../pass-ebpf", "../pass-common/src", "../Cargo.lock"] {

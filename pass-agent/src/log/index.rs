@@ -126,6 +126,7 @@ fn write(directory: &Path, start: u64) -> Result<()> {
     let mut add = |key: Key| {
         key.places(MAX_BYTES as u64).for_each(|(offset, bit)| filter[offset as usize] |= bit)
     };
+    let mut last: Option<Receipt> = None;
     read_lines(GzDecoder::new(&segment), |line| {
         let header = header(line)?;
         for (id, name) in names.note(header.kind, line)? {
@@ -134,7 +135,14 @@ fn write(directory: &Path, start: u64) -> Result<()> {
         if let Header { kind: "receipt", time, .. } = header {
             let time = time.parse::<Timestamp>()?.as_microsecond();
             times = [times[0].min(time), times[1].max(time)];
-            for_each_key(&serde_json::from_str(line)?, &names, &mut add);
+            let receipt: Receipt = serde_json::from_str(line)?;
+            // Most receipts differ from the one before in their target alone.
+            let kind = |it: &Receipt| (it.session.clone(), ShownLane::of(it), it.reason);
+            if last.as_ref().is_none_or(|last| kind(last) != kind(&receipt)) {
+                for_each_kind(&receipt, &names, &mut add);
+            }
+            word_runs(&receipt.target).map(Key::Words).for_each(&mut add);
+            last = Some(receipt);
         }
         Ok(())
     })?;
@@ -148,7 +156,7 @@ fn write(directory: &Path, start: u64) -> Result<()> {
     Ok(file.write_all(bytemuck::bytes_of(&head))?)
 }
 
-fn for_each_key(receipt: &Receipt, names: &Names, mut add: impl FnMut(Key)) {
+fn for_each_kind(receipt: &Receipt, names: &Names, mut add: impl FnMut(Key)) {
     let (id, reason) = (receipt.session.as_deref(), receipt.reason.to_string());
     for session in [Some(""), id, names.of(receipt)].into_iter().flatten() {
         for lane in ["", ShownLane::of(receipt).word()] {
@@ -156,7 +164,6 @@ fn for_each_key(receipt: &Receipt, names: &Names, mut add: impl FnMut(Key)) {
             add(Key::Receipt([session, lane, &reason]));
         }
     }
-    word_runs(&receipt.target).map(Key::Words).for_each(add);
 }
 
 /// A place is an offset modulo the length, so laying one half over the other keeps every key.

@@ -11,11 +11,11 @@ use aya_ebpf::{
     helpers::generated as helper,
     macros::btf_map,
 };
-use pass_common::{abi::*, hello::Scanner};
+use pass_common::abi::*;
 
 use super::{
     lsm::{PendingExec, Trail},
-    net::Flows,
+    net::{Flows, Scan},
     sys::{self, Kernel},
 };
 
@@ -60,7 +60,7 @@ pub static ALERTS: RingBuf<AlertEvent, { Alert::RING_SIZE }> = RingBuf::new();
 #[btf_map]
 pub static TAGS: Storage<Tag, SOCKET, INHERITED> = Storage::new();
 #[btf_map]
-pub static HELLOS: Storage<Scanner, SOCKET, ON_DEMAND> = Storage::new();
+pub static HELLOS: Storage<Scan, SOCKET, ON_DEMAND> = Storage::new();
 #[btf_map]
 pub static FLOWS: Storage<Flows, SOCKET, ON_DEMAND> = Storage::new();
 /// The exec that a task is in the middle of.

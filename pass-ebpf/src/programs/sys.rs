@@ -79,8 +79,11 @@ pub fn refuse(errno: i32) -> i32 {
 /// All that changes between rounds must be in `state` or in a map, and the verifier is made to
 /// forget `state` around each round. Linux 6.1 verifies only the first round and deletes the
 /// branches that this round cannot take, and later kernels verify rounds until two look alike.
+/// Forgetting costs two helper calls a round, so a long loop does better with `()` for its state.
+///
+/// Returns how many rounds ran.
 #[inline(always)]
-pub fn repeat<S: Pod, F>(rounds: u32, state: &mut S, step: F)
+pub fn repeat<S: Pod, F>(rounds: u32, state: &mut S, step: F) -> u32
 where
     F: Fn(&mut S, u32) -> ControlFlow<()>,
 {
@@ -107,7 +110,22 @@ where
 
     let mut context = (state, step);
     // SAFETY: `round` gets `context` back, and only during this call.
-    unsafe { helper::bpf_loop(rounds, round::<S, F> as *mut c_void, (&raw mut context).cast(), 0) };
+    unsafe {
+        helper::bpf_loop(rounds, round::<S, F> as *mut c_void, (&raw mut context).cast(), 0) as u32
+    }
+}
+
+/// The first index below `count` that `is_it`, or else `count`. Should the loop fail, it is more.
+#[inline(always)]
+pub fn position(count: u32, is_it: impl Fn(u32) -> bool) -> u32 {
+    let step = move |(): &mut (), index| {
+        if index >= count || is_it(index) {
+            ControlFlow::Break(())
+        } else {
+            ControlFlow::Continue(())
+        }
+    };
+    repeat(count + 1, &mut (), step).wrapping_sub(1)
 }
 
 /// Hides what the compiler knows of a value, so that a check meant for the verifier stays.

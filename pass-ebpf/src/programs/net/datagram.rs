@@ -1,9 +1,6 @@
 //! UDP: each new destination of a socket is one use.
 
-use core::{
-    ffi::c_void,
-    ops::ControlFlow::{Break, Continue},
-};
+use core::ffi::c_void;
 
 use aya_ebpf::programs::SkBuffContext;
 use pass_common::abi::*;
@@ -141,14 +138,9 @@ fn find(flows: &Flows, key: u64) -> Option<&Flow> {
 /// The index of the entry for `key`, or one past the last.
 #[inline(never)]
 fn position(flows: &Flows, key: u64) -> usize {
-    let mut found = REMEMBERED as u64;
-    sys::repeat(REMEMBERED as u32, &mut found, move |found, index| {
+    let found = sys::position(REMEMBERED as u32, move |index| {
         let flow = &flows.entries[index as usize % REMEMBERED];
-        if flow.name_xor_key.get() ^ flow.name.get() != key {
-            return Continue(());
-        }
-        *found = index.into();
-        Break(())
+        flow.name_xor_key.get() ^ flow.name.get() == key
     });
     found as usize
 }

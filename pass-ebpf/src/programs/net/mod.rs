@@ -14,7 +14,7 @@ mod stream;
 use aya_ebpf::{macros::cgroup_skb, programs::SkBuffContext};
 
 use self::packet::Packet;
-pub use self::{datagram::Flows, lifecycle::deny_kind};
+pub use self::{datagram::Flows, lifecycle::deny_kind, scan::Scan};
 use super::{maps, sys};
 
 /// Checks every packet that leaves against its socket's grant, and meters it.

@@ -19,6 +19,14 @@ use crate::programs::{
     maps, report, sys,
 };
 
+/// What a socket keeps. The loop's own state is here too, where no round has to forget it.
+#[repr(C)]
+pub struct Scan {
+    scanner: Scanner,
+    progress: Progress,
+}
+
+/// Through one segment.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Progress {
@@ -36,12 +44,13 @@ struct Progress {
 #[inline(always)]
 pub fn segment(context: &SkBuffContext, packet: &Packet, tag: &mut Tag, new: u32) -> bool {
     let socket = packet::socket(context);
-    let scanner = socket.and_then(|socket| maps::HELLOS.get_or_create(socket.cast()));
-    let Some(scanner) = scanner.filter(|_| new <= packet.payload_len) else {
+    let scan = socket.and_then(|socket| maps::HELLOS.get_or_create(socket.cast()));
+    let Some(scan) = scan.filter(|_| new <= packet.payload_len) else {
         return stream::cut(tag, Outcome::MalformedHello);
     };
-    let known = scanner.name_len() + scanner.name_seen();
-    let outcome = read(context, scanner, tag, new);
+    let known = scan.scanner.name_len() + scan.scanner.name_seen();
+    let outcome = read(context, scan, tag, new);
+    let scanner = &scan.scanner;
     if outcome != Outcome::Committed {
         return stream::cut(tag, outcome);
     }
@@ -52,12 +61,13 @@ pub fn segment(context: &SkBuffContext, packet: &Packet, tag: &mut Tag, new: u32
 }
 
 #[inline(never)]
-fn read(context: &SkBuffContext, scanner: *mut Scanner, tag: &mut Tag, new: u32) -> Outcome {
+fn read(context: &SkBuffContext, scan: *mut Scan, tag: &mut Tag, new: u32) -> Outcome {
+    // SAFETY: the scan is in this socket's storage, and TCP sends under the socket's lock.
+    let own = move || unsafe { &mut *scan };
     let end = context.len();
-    let mut progress = Progress { offset: end - new, end, ..Progress::zeroed() };
-    sys::repeat(sys::MAX_ROUNDS, &mut progress, move |progress, _| {
-        // SAFETY: the scanner is in this socket's storage, and TCP sends under the socket's lock.
-        let scanner = unsafe { &mut *scanner };
+    own().progress = Progress { offset: end - new, end, ..Progress::zeroed() };
+    sys::repeat(sys::MAX_ROUNDS, &mut (), move |(), _| {
+        let Scan { scanner, progress } = own();
         if progress.offset >= progress.end {
             return Break(());
         }
@@ -81,6 +91,7 @@ fn read(context: &SkBuffContext, scanner: *mut Scanner, tag: &mut Tag, new: u32)
         Break(())
     });
 
+    let progress = &own().progress;
     if progress.refusal == Outcome::NoName as u8 {
         Outcome::NoName
     } else if progress.refusal != 0 {
@@ -107,14 +118,10 @@ fn is_named(scanner: &Scanner, session: Handle, name: u32) -> bool {
         return false;
     };
     // One byte more is the trailing dot, which the stored text has too.
-    let mut differs = u64::from((scanner.name_len() as u64).wrapping_sub(name.len) > 1);
-    let (sent, seen) = (scanner.name(), scanner.name_seen());
-    sys::repeat(256, &mut differs, move |differs, index| {
-        let index = index as usize % 256;
-        *differs |= u64::from(index < seen && sent[index] != name.text[index]);
-        if index < seen { Continue(()) } else { Break(()) }
-    });
-    differs == 0
+    let is_as_long = (scanner.name_len() as u64).wrapping_sub(name.len) <= 1;
+    let (sent, seen) = (scanner.name(), scanner.name_seen() as u32);
+    let differs = move |index| sent[index as usize % 256] != name.text[index as usize % 256];
+    is_as_long && sys::position(seen, differs) == seen
 }
 
 /// An address from the hosts file can mean several granted names, and `connect` had to guess.
@@ -129,16 +136,11 @@ fn rebind(scanner: &Scanner, tag: &mut Tag) -> bool {
 fn named_on_route(scanner: &Scanner, tag: &Tag) -> u32 {
     let session = tag.session;
     let Some(route) = admit::route(session, 0, tag.asked.address.effective()) else { return 0 };
-    let (names, mut found) = (&route.names, 0_u64);
-    sys::repeat(Route::CANDIDATES as u32, &mut found, move |found, index| {
-        let name = names[index as usize % Route::CANDIDATES];
-        if !is_named(scanner, session, name) {
-            return Continue(());
-        }
-        *found = name.into();
-        Break(())
-    });
-    found as u32
+    let names = &route.names;
+    let name = move |index| names[sys::opaque(u64::from(index)) as usize % Route::CANDIDATES];
+    let count = Route::CANDIDATES as u32;
+    let found = sys::position(count, move |index| is_named(scanner, session, name(index)));
+    if found < count { name(found) } else { 0 }
 }
 
 #[inline(never)]
