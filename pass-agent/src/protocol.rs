@@ -284,6 +284,17 @@ pub struct Count {
     pub nodes: Option<Confirmation>,
 }
 
+/// The open sessions that a fleet's amendment concerns.
+#[derive(Serialize, Deserialize)]
+pub struct Amended {
+    /// Those that are given the new mandate.
+    #[serde(flatten)]
+    pub given: Count,
+    /// Those under `--landlock`, which lose their passes instead.
+    #[serde(default)]
+    pub revoked: usize,
+}
+
 /// The names of the nodes that have put something in force, and of those that have yet to say so.
 #[derive(Serialize, Deserialize)]
 pub struct Confirmation {
@@ -324,6 +335,9 @@ pub struct ListedSession {
     pub id: Text,
     pub name: String,
     pub mandate: Option<String>,
+    /// It runs under `--landlock`, and so takes no new mandate.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_fixed: bool,
 }
 
 /// Without a source, the mandate of that name is removed.

@@ -107,16 +107,16 @@ impl<N: Node> Admin<N> {
                 let source: Source = call.parse()?;
                 let name =
                     mandate_file::check_source(&source, &self.flows.planner.config.borrow())?;
-                let sessions = self.sessions_everywhere(fleet).await?;
-                let count = sessions
-                    .iter()
-                    .filter(|session| session.mandate.as_ref() == Some(&name))
-                    .count();
+                let mut sessions = self.sessions_everywhere(fleet).await?;
+                sessions.retain(|session| session.mandate.as_ref() == Some(&name));
                 ensure!(
-                    count > 0,
+                    !sessions.is_empty(),
                     "no open session in the fleet has a mandate named {name:?}; `pass-agent fleet show` lists them"
                 );
-                spread(count, Fact::Amendment { name, source }).await
+                let revoked = sessions.iter().filter(|session| session.is_fixed).count();
+                let revision = fleet.publish(Fact::Amendment { name, source }).await?;
+                let nodes = Some(fleet.confirm(revision).await);
+                json(Amended { given: Count { count: sessions.len() - revoked, nodes }, revoked })
             }
             _ => match self.forward_if_remote(&call).await? {
                 Some(answer) => Ok(Some(answer)),

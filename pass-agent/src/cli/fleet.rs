@@ -139,24 +139,28 @@ impl Command {
 
 /// Says what was done and, in a fleet, on which nodes.
 pub fn show_count(context: &Context, count: &Count, done: String) -> Result<ExitCode> {
-    const NAMED: usize = 12;
     context.output.show(count, |count| {
-        let mut lines = vec![done];
-        if let Some(Confirmation { confirmed, unconfirmed }) = &count.nodes {
-            lines.push(match confirmed.len() {
-                0 => "No node has confirmed; `pass-agent status` shows which are behind.".into(),
-                1..=NAMED => format!("Confirmed by {}.", confirmed.join(", ")),
-                many => format!("Confirmed by {many} nodes."),
-            });
-            lines.extend((!unconfirmed.is_empty()).then(|| {
-                format!(
-                    "NOT CONFIRMED by {}. Each will follow, or close within its timeout.",
-                    unconfirmed.join(", ")
-                )
-            }));
-        }
-        lines
+        let nodes = count.nodes.iter().flat_map(describe_confirmation);
+        [done].into_iter().chain(nodes).collect::<Vec<_>>()
     })
+}
+
+pub fn describe_confirmation(
+    Confirmation { confirmed, unconfirmed }: &Confirmation,
+) -> Vec<String> {
+    const NAMED: usize = 12;
+    let mut lines = vec![match confirmed.len() {
+        0 => "No node has confirmed; `pass-agent status` shows which are behind.".into(),
+        1..=NAMED => format!("Confirmed by {}.", confirmed.join(", ")),
+        many => format!("Confirmed by {many} nodes."),
+    }];
+    lines.extend((!unconfirmed.is_empty()).then(|| {
+        format!(
+            "NOT CONFIRMED by {}. Each will follow, or close within its timeout.",
+            unconfirmed.join(", ")
+        )
+    }));
+    lines
 }
 
 pub fn describe_node(node: &NodeView) -> String {

@@ -12,12 +12,15 @@ use pass_common::{
     record::{Revoked, Update},
 };
 
-use super::{Context, fleet::show_count};
+use super::{
+    Context,
+    fleet::{describe_confirmation, show_count},
+};
 use crate::{
     client::Client,
     config::Config,
     mandate_file::{Variables, load, read_source},
-    protocol::{self, Count, FleetView, SessionView, Status, UpdateSession},
+    protocol::{self, Amended, Count, FleetView, SessionView, Status, UpdateSession},
 };
 
 #[derive(Subcommand)]
@@ -133,12 +136,8 @@ fn check(context: &Context, file: &Path) -> Result<ExitCode> {
 fn amend(context: &Context, file: &Path) -> Result<ExitCode> {
     let mut client = Client::connect(&context.paths)?;
     if is_for_fleet(&mut client)? {
-        let sessions: Count = client.post(protocol::AMEND, &read_source(file)?)?;
-        return show_count(
-            context,
-            &sessions,
-            format!("Amended. Open sessions under it: {}.", sessions.count),
-        );
+        let amended = client.post(protocol::AMEND, &read_source(file)?)?;
+        return context.output.show(&amended, describe_amendment);
     }
     let id = load(file, &Variables::here())?.id();
     let mut sessions: Vec<SessionView> = client.get(protocol::SESSIONS)?;
@@ -161,6 +160,24 @@ fn amend(context: &Context, file: &Path) -> Result<ExitCode> {
         context.output.show(&updated, super::sessions::describe)?;
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Only a session's own node learns of any other failure than that under `--landlock`.
+fn describe_amendment(Amended { given, revoked }: &Amended) -> Vec<String> {
+    let mut lines = Vec::new();
+    if given.count > 0 {
+        lines.push(format!(
+            "Open sessions that get the amendment: {}. Any that cannot take it loses its passes.",
+            given.count
+        ));
+    }
+    if *revoked > 0 {
+        lines.push(format!(
+            "Open sessions under --landlock, whose passes are REVOKED instead: {revoked}. Start them again."
+        ));
+    }
+    lines.extend(given.nodes.iter().flat_map(describe_confirmation));
+    lines
 }
 
 /// A member's commands are for their own sessions, on this node.

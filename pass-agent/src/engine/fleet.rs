@@ -11,7 +11,7 @@ use pass_common::{
     abi::Handle,
     canonical::Digest,
     reason::{Reason, Refusal},
-    record::{Admission, Draw, FleetChange, News, Pot, Receipt, Record, Revoked, Slice},
+    record::{Admission, Draw, FleetChange, Mode, News, Pot, Receipt, Record, Revoked, Slice},
     state::Membership,
     statement::PublicKey,
     verifier::VerifiedPass,
@@ -130,6 +130,7 @@ impl Engine {
             id: session.id.clone(),
             name: session.opening.name.clone(),
             mandate: session.policy.as_ref().and_then(|policy| policy.mandate.id()),
+            is_fixed: session.opening.mode == Mode::Landlock,
         })
         .collect()
     }
@@ -184,7 +185,7 @@ impl Engine {
         (link.contact_until_boot_ns, link.is_open, link.has_heard) = (until_boot_ns, true, true);
         for (handle, session) in &self.state.sessions {
             self.limit_to_contact(*handle);
-            let is_fixed = session.opening.mode == pass_common::record::Mode::Landlock;
+            let is_fixed = session.opening.mode == Mode::Landlock;
             self.moved_deadlines.extend(is_fixed.then_some(*handle));
         }
     }

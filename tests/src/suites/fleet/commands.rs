@@ -37,7 +37,9 @@ fn revocations_and_mandates_from_any_node_reach_every_kernel() {
     assert_eq!(reach(&old), [false; 2]);
     fleet.everywhere(0, "mandate resume support");
     assert_eq!(reach(&old), [true; 2]);
-    fleet.everywhere(0, &format!("mandate amend {}", guest::file(rules(&new))));
+    let amended = fleet.nodes[0].json(&format!("mandate amend {}", guest::file(rules(&new))));
+    assert_eq!(amended["nodes"]["confirmed"], json!(NAMES));
+    assert_eq!([&amended["count"], &amended["revoked"]], [2, 0]);
     assert_eq!((reach(&old), reach(&new)), ([false; 2], [true; 2]));
     fleet.everywhere(0, &format!("revoke --session {}", sessions[0].name));
     assert_eq!(reach(&new), [false, true]);
