@@ -27,6 +27,9 @@ pub fn tests() -> Vec<Test> {
         test(member_runs_as_themselves_with_their_own_environment),
         test(nothing_takes_a_member_past_the_ceiling),
         test(ceiling_bounds_programs_sockets_and_time_and_holds_no_review),
+        test(ceiling_must_exist_and_its_expiry_and_credentials_hold).on_demand(),
+        test(members_update_reinstates_nothing).on_demand(),
+        test(gateway_dials_with_the_members_rights).on_demand(),
         test(members_updates_count_towards_the_quota),
         test(member_sees_approves_and_revokes_only_their_own),
         test(daemon_lends_a_member_none_of_its_rights),
@@ -242,6 +245,68 @@ fn ceiling_bounds_programs_sockets_and_time_and_holds_no_review() {
         .unwrap();
     user.node.cli("config check").exits(1).warns("nothing to review");
     user.cli("run -- true").exits(125).warns("nothing to review");
+}
+
+/// Promise 13.
+fn ceiling_must_exist_and_its_expiry_and_credentials_hold() {
+    let (user, server) = (User::on("changing", "", true), Server::http("127.0.0.14:8080"));
+    let (file, flag) = (user.node.path("etc/ceiling.toml"), format!("--net {server}"));
+    let set = |terms: &str| fs::write(&file, format!("{terms}\nallow = {{ net = '{server}' }}"));
+    let fetch = |path: &str| user.cli(&format!("run {flag} -- curl -s {server}/{path}"));
+    fs::remove_file(&file).unwrap();
+    assert_eq!(user.cli("run -- echo ran").exits(125).warns("ceiling").stdout, "");
+
+    set("expires = '2020-01-01T00:00:00Z'").unwrap();
+    fetch("expired").fails().warns("expired");
+    set("expires = '2200-01-01T00:00:00Z'").unwrap();
+    fetch("in-time").ok();
+
+    set("requiredCredentials = 'TRAINED'").unwrap();
+    let certify = |subject: &str| {
+        let issue = format!("credential issue --subject {subject} --claim TRAINED");
+        user.node
+            .json(&format!("credential add {}", guest::file(user.node.cli(&issue).ok().stdout)))
+    };
+    certify("someone-else");
+    fetch("untrained").fails().warns("TRAINED");
+    let (credential, mut shell) = (certify(&user.name), user.shell(&flag));
+    assert!(shell.reaches(&server));
+    user.node.cli(&format!("credential revoke {}", credential["id"].as_str().unwrap())).ok();
+    assert!(!shell.reaches(&server));
+    assert_eq!(server.requests(), ["GET /in-time", "GET /"]);
+}
+
+fn members_update_reinstates_nothing() {
+    let (user, server) = (User::new(true), Server::http("127.0.0.15:8080"));
+    let (mandate, name) = (guest::file(format!("allow = {{ net = '{server}' }}")), &user.name);
+    let mut shell = user.shell(&format!("--mandate {mandate}"));
+    assert!(shell.reaches(&server));
+    user.node.cli(&format!("revoke --session {name}")).ok();
+    let update = format!("session update {name} --mandate {mandate}");
+    // Under `--landlock` no session takes a new mandate.
+    let is_taken = !guest::is_under_landlock();
+    assert_eq!((user.cli(&update).code == 0, shell.reaches(&server)), (is_taken, false));
+    assert_eq!((user.node.cli(&update).code == 0, shell.reaches(&server)), (is_taken, is_taken));
+}
+
+/// Promise 14. A routing rule for the account stands for a firewall's.
+fn gateway_dials_with_the_members_rights() {
+    let (barred, other, server) =
+        (User::new(true), User::new(true), Server::http("127.0.0.16:8080"));
+    // The rule for local addresses comes first, unless it is moved.
+    sh(&format!(
+        "uid=$(id -u {}); ip rule add pref 1 uidrange $uid-$uid to 127.0.0.16 prohibit
+        ip rule add pref 2 table local; ip rule del pref 0",
+        barred.name
+    ));
+    let status = |user: &User, path: &str| {
+        let mut run = user.command("run --http");
+        run.arg(format!("GET http://{server}/*"));
+        run.args(["--", "curl", "-sw", "%{http_code}", &format!("{server}/{path}")]).reply().stdout
+    };
+    let (refusal, answer) = (status(&barred, "barred"), status(&other, "other"));
+    assert!(refusal.ends_with("502") && answer == "hello\n200", "{refusal} {answer}");
+    assert_eq!(server.requests(), ["GET /other"]);
 }
 
 fn members_updates_count_towards_the_quota() {

@@ -21,6 +21,8 @@ pub fn tests() -> Vec<Test> {
         test(plain_http_and_other_protocols_go_through_and_the_password_never_comes_back),
         test(proxy_is_dialled_from_the_nodes_own_namespace),
         test(webhooks_go_through_the_proxy),
+        test(collector_goes_through_the_proxy),
+        test(udp_reaches_only_names_that_go_direct),
         test(wrong_password_is_named_in_the_summary),
     ];
     tests.map(Test::on_any_kernel).into()
@@ -41,7 +43,7 @@ impl Company {
         Self::with(password, |_| String::new())
     }
 
-    fn with(password: &str, tables: impl FnOnce(&Rig) -> String) -> Self {
+    fn with(password: &str, more: impl FnOnce(&Rig) -> String) -> Self {
         let (rig, dir) = (Rig::new(), Dir::scratch());
         let outside = rig.address.replace("10.77.1.", "10.77.31.");
         sh(&format!("ip route add unreachable {outside}"));
@@ -88,12 +90,12 @@ impl Company {
             TcpStream::connect((address.as_str(), 3128)).is_ok()
         });
         let node = Node::with_config(&format!(
-            "{}[proxy]\nurl = 'http://{}:3128'\nuser = 'agent'\npassword_file = '{}'\nbypass = 'localhost,.{}'\nca = '{dir}/ca.pem'\n{}",
+            "{}{}\n[proxy]\nurl = 'http://{}:3128'\nuser = 'agent'\npassword_file = '{}'\nbypass = 'localhost,.{}'\nca = '{dir}/ca.pem'",
             Rig::config(),
+            more(&rig),
             rig.address,
             guest::file(format!("{password}\n")),
             rig.name("corp"),
-            tables(&rig),
         ));
         Self { rig, node, dir, squid, outside, site }
     }
@@ -234,14 +236,36 @@ fn proxy_is_dialled_from_the_nodes_own_namespace() {
     assert_eq!((&*reply.ok().stdout, arrivals), ("hello", 0));
 }
 
+/// Here and for the collector, the node trusts only the certificate that Squid makes.
 fn webhooks_go_through_the_proxy() {
-    let webhook = |rig: &Rig| format!("[[webhook]]\nurl = 'https://{}/review'", rig.name("good"));
+    let webhook = |rig: &Rig| format!("[[webhook]]\nurl = 'https://{}/review'", rig.name("bumped"));
     let Company { rig, node, site, .. } = &Company::with(PASSWORD, webhook);
     let mandate = guest::file("review = [{ net = '127.0.0.1:9' }]");
     node.run(&format!("--mandate {mandate}"), "curl -qs http://127.0.0.1:9/").fails();
     wait_until("the webhook is called", || {
-        site.requests() == [format!("{}/review", rig.name("good"))]
+        site.requests() == [format!("{}/review", rig.name("bumped"))]
     });
+}
+
+fn collector_goes_through_the_proxy() {
+    let collector = |rig: &Rig| format!("collector = 'https://{}/log'", rig.name("bumped"));
+    let Company { rig, node, site, .. } = &Company::with(PASSWORD, collector);
+    node.run("", "true").ok();
+    wait_until("the collector is called", || {
+        site.requests().contains(&format!("{}/log", rig.name("bumped")))
+    });
+}
+
+/// The node could resolve both names, and has a route to their address.
+fn udp_reaches_only_names_that_go_direct() {
+    let Company { rig, node, .. } = &Company::new(PASSWORD);
+    let server = network::far(|| pass_tests::Server::udp(&rig.address));
+    for host in ["proxied", "time.corp"] {
+        let (name, port) = (rig.host(host), server.port());
+        let script = format!("bash -c 'printf {host} >/dev/udp/{name}/{port}'");
+        node.run(&format!("--net udp://{name}:{port}"), &script);
+    }
+    server.assert_received(&["time.corp"]);
 }
 
 fn wrong_password_is_named_in_the_summary() {

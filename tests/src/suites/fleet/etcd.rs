@@ -16,6 +16,8 @@ pub struct Etcd {
     pub clients: [SocketAddr; 3],
     peers: [SocketAddr; 3],
     members: [Option<Child>; 3],
+    /// In bytes. With 0, etcd takes its default.
+    quota: u64,
 }
 
 impl Etcd {
@@ -25,8 +27,13 @@ impl Etcd {
         certify(&directory);
         let held = [(); 6].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let [a, b, c, d, e, f] = held.map(|listener| listener.local_addr().unwrap());
-        let mut etcd =
-            Self { directory, clients: [a, b, c], peers: [d, e, f], members: [None, None, None] };
+        let mut etcd = Self {
+            directory,
+            clients: [a, b, c],
+            peers: [d, e, f],
+            members: [None, None, None],
+            quota: 0,
+        };
         etcd.start_all();
         etcd
     }
@@ -36,9 +43,11 @@ impl Etcd {
         let flags = format!(
             "{} --listen-peer-urls http://{} --listen-client-urls https://{client} \
              --advertise-client-urls https://{client} --client-cert-auth --trusted-ca-file ca.pem \
-             --cert-file cert.pem --key-file key.pem --heartbeat-interval 50 --election-timeout 500",
+             --cert-file cert.pem --key-file key.pem --heartbeat-interval 50 --election-timeout 500 \
+             --quota-backend-bytes {}",
             self.identity(index),
-            self.peers[index]
+            self.peers[index],
+            self.quota
         );
         let log =
             File::options().create(true).append(true).open(format!("{directory}/{index}.log"));
@@ -90,6 +99,32 @@ impl Etcd {
             self.control(&format!("snapshot restore snapshot.db {}", self.identity(index))).ok();
         }
         self.start_all();
+    }
+
+    /// Starts again with no data.
+    pub fn replace(&mut self) {
+        for index in 0..3 {
+            self.kill_member(index);
+            fs::remove_dir_all(format!("{}/data-{index}", self.directory)).unwrap();
+        }
+        self.start_all();
+    }
+
+    /// Starts each member again with this much room, or with 0 the usual.
+    pub fn set_quota(&mut self, bytes: u64) {
+        self.quota = bytes;
+        (0..3).for_each(|index| self.kill_member(index));
+        (0..3).for_each(|index| self.start_member(index));
+    }
+
+    /// Whether `text` was ever written to it.
+    pub fn has_seen(&self, text: &str) -> bool {
+        let found = Command::new("grep")
+            .args(["-rqF", text, "data-0"])
+            .current_dir(&self.directory)
+            .reply();
+        assert!(found.code < 2, "{found:#?}");
+        found.code == 0
     }
 
     pub fn control(&self, args: &str) -> Reply {

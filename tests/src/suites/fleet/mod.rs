@@ -5,8 +5,10 @@ mod commands;
 mod etcd;
 mod evidence;
 mod nonces;
+mod outages;
 mod partitions;
 mod rig;
+mod sharing;
 mod wire;
 
 use pass_tests::Test;
@@ -16,7 +18,9 @@ pub fn tests() -> Vec<Test> {
         nonces::tests(),
         budgets::tests(),
         partitions::tests(),
+        outages::tests(),
         commands::tests(),
+        sharing::tests(),
         evidence::tests(),
     ];
     all.into_iter().flatten().map(|test| test.on_any_kernel().deadline(900)).collect()

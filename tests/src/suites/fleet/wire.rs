@@ -13,20 +13,21 @@ use std::{
 
 pub struct Wire {
     pub ends: [SocketAddr; 3],
-    is_cut: Arc<AtomicBool>,
+    /// Towards etcd, and back.
+    is_cut: [Arc<AtomicBool>; 2],
 }
 
 impl Wire {
     pub fn to(members: [SocketAddr; 3]) -> Self {
-        let is_cut = Arc::new(AtomicBool::new(false));
+        let is_cut: [Arc<AtomicBool>; 2] = Default::default();
         let ends = members.map(|member| {
             let (listener, is_cut) = (TcpListener::bind("127.0.0.1:0").unwrap(), is_cut.clone());
             let end = listener.local_addr().unwrap();
             thread::spawn(move || {
                 for near in listener.incoming().flatten() {
                     let Ok(far) = TcpStream::connect(member) else { continue };
-                    carry(near.try_clone().unwrap(), far.try_clone().unwrap(), is_cut.clone());
-                    carry(far, near, is_cut.clone());
+                    carry(near.try_clone().unwrap(), far.try_clone().unwrap(), is_cut[0].clone());
+                    carry(far, near, is_cut[1].clone());
                 }
             });
             end
@@ -35,12 +36,17 @@ impl Wire {
     }
 
     pub fn cut(&self) {
-        self.is_cut.store(true, Relaxed);
+        self.is_cut.iter().for_each(|way| way.store(true, Relaxed));
+    }
+
+    /// Requests on open connections still arrive.
+    pub fn cut_replies(&self) {
+        self.is_cut[1].store(true, Relaxed);
     }
 
     /// What was sent meanwhile arrives now, however late that is.
     pub fn mend(&self) {
-        self.is_cut.store(false, Relaxed);
+        self.is_cut.iter().for_each(|way| way.store(false, Relaxed));
     }
 }
 

@@ -21,6 +21,7 @@ pub fn tests() -> Vec<Test> {
         test(revoking_a_session_stops_its_upload),
         test(revoking_a_fingerprint_stops_its_upload),
         test(raising_the_epoch_stops_an_upload),
+        test(revoking_a_session_ends_its_older_epochs).on_any_kernel(),
         test(revoking_one_pass_spares_the_others),
         test(revoked_stream_is_not_revived_by_a_new_pass),
         test(closed_session_stays_denied),
@@ -143,6 +144,28 @@ fn raising_the_epoch_stops_an_upload() {
     session.grant(&format!("--net {server}"));
     probe.tcp(server.address, "fresh").unwrap();
     server.assert_received(&["fresh"]);
+}
+
+/// Promise 3. A pass that has only drifted can still be approved, or its epoch be set again.
+fn revoking_a_session_ends_its_older_epochs() {
+    let (node, server) = (Node::shared(), Server::tcp(LOCAL));
+    let session = node.session("");
+    let set_epoch = |to| node.cli(&format!("session update {} --epoch {to}", session.name)).ok();
+    let [early, late] = [(); 2].map(|()| session.issue(&format!("--net {server}")));
+    let mut probe = session.probe();
+    set_epoch("next");
+    assert_eq!(session.present(&early).exits(4).json()["reason"], "EPOCH_DRIFT");
+    set_epoch("1");
+    session.present(&early).ok();
+    probe.tcp(server.address, "drifted").unwrap();
+
+    set_epoch("next");
+    session.revoke();
+    session.present(&late).blocked("PASS_REVOKED");
+    set_epoch("1");
+    session.present(&late).blocked("PASS_REVOKED");
+    assert_eq!(probe.tcp(server.address, "revoked"), DENIED);
+    server.assert_received(&["drifted"]);
 }
 
 fn revoking_one_pass_spares_the_others() {

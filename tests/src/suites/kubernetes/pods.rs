@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use pass_tests::{Engine, IMAGE, Node, Run, Server, Test, sh, test};
+use pass_tests::{DENIED, Engine, IMAGE, Node, Probe, Run, Server, Test, sh, test};
 use serde_json::{Value, json};
 
 use super::control::{Cluster, RELEASE, pods};
@@ -34,6 +34,7 @@ struct Scene {
 fn pod_is_confined_from_its_first_instruction() {
     let mut scene = Scene::new();
     scene.every_container_is_confined();
+    scene.pause_container_is_allowed_nothing();
     scene.neighbour_is_not_confined();
     scene.namespace_needs_the_mandate();
     scene.restarting_the_daemon_set_opens_nothing();
@@ -62,8 +63,8 @@ impl Scene {
         });
         let values = json!({
             "image": {"repository": AGENT_IMAGE, "tag": "latest", "pullPolicy": "Never"},
-            "mandates": {"support": mandate, "spare": "allow = []"},
-            "namespaces": {"shop": ["support"], "lab": ["spare"]},
+            "mandates": {"support": mandate, "successor": mandate, "spare": "allow = []"},
+            "namespaces": {"shop": ["support", "successor"], "lab": ["spare"]},
             // The daemon is away for minutes here.
             "config": "renewal = '50m'",
             "secretsFrom": "tokens",
@@ -137,6 +138,19 @@ impl Scene {
         assert_eq!(status["state"]["terminated"]["message"], "done\n", "{status}");
     }
 
+    /// Its program does nothing, so a probe joins it.
+    fn pause_container_is_allowed_nothing(&self) {
+        let sessions = self.node.cli("session list --json").ok().json_lines();
+        let is_pause =
+            |session: &&Value| session["open"] == true && session["mandate"] == "pause container";
+        let cgroup = sessions.iter().find(is_pause).unwrap()["cgroup"].as_str().unwrap();
+        let mut probe = Probe::unconfined();
+        probe.tcp(self.granted.address, "GET /outside ").unwrap();
+        fs::write(format!("{cgroup}/cgroup.procs"), probe.pid().to_string()).unwrap();
+        assert_eq!(probe.tcp(self.granted.address, "GET /pause "), DENIED);
+        assert_eq!([self.count("outside"), self.count("pause")], [1, 0]);
+    }
+
     fn neighbour_is_not_confined(&mut self) {
         let script = format!("wget -qO- http://{}/neighbour", self.forbidden);
         self.cluster.send("POST", &pods("shop"), &plain("neighbour", container("main", &script)));
@@ -173,13 +187,14 @@ impl Scene {
         });
         assert_eq!(fs::read_to_string(&spare).unwrap(), "allow = []");
 
-        self.values["mandates"].as_object_mut().unwrap().remove("spare");
-        self.values["namespaces"]["lab"] = json!([]);
+        // The running pod's mandate goes too, and its ticks must go on.
+        self.values["mandates"].as_object_mut().unwrap().retain(|name, _| name == "successor");
+        self.values["namespaces"] = json!({"shop": ["successor"], "lab": []});
         self.cluster.helm(&self.values).ok();
         let daemon = self.worker.next_daemon(&mut self.cluster);
         self.node.cli("status").fails();
         self.wait_for_ticks();
-        let late = confined("late", "support", container("main", &self.report("late")));
+        let late = confined("late", "successor", container("main", &self.report("late")));
         self.cluster.send("POST", &pods("shop"), &late);
         self.wait_for_event("shop", "late", "daemon");
         assert_eq!(self.count("late"), 0);
@@ -192,6 +207,7 @@ impl Scene {
             pod["status"]["containerStatuses"][0]["ready"] == true
         });
         assert!(!fs::exists(spare).unwrap());
+        assert_eq!(sh("ls /etc/pass-agent/mandates | cut -d. -f1"), "successor\n");
         assert_eq!([self.count("main"), self.count("refused")], [1, 0]);
     }
 

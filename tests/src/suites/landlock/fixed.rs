@@ -23,9 +23,12 @@ pub fn tests() -> Vec<Test> {
         test(denied_unix_socket_is_in_the_summary),
         test(receipts_name_the_mode_and_the_real_process),
         test(configuration_can_choose_the_mode),
+        test(later_mount_does_not_appear),
     ];
+    // Not every host's kernel runs them.
+    let of_32_bits = test(program_of_32_bits_is_killed).on_demand();
     let without_lsm =
-        [test(refusal_and_doctor_show_the_way), test(signal_to_the_group_stays_inside)];
+        [test(refusal_and_doctor_show_the_way), test(signal_to_the_group_stays_inside), of_32_bits];
     on_any_kernel
         .map(Test::on_any_kernel)
         .into_iter()
@@ -35,23 +38,23 @@ pub fn tests() -> Vec<Test> {
 
 const RUN: &str = "run --landlock --user nobody";
 /// It also keeps writing through a descriptor, from a process that has left the command's group.
-const WRITER: &str =
+pub const WRITER: &str =
     "exec 3>>file; echo started; setsid sh -c 'while echo x >&3; do sleep 0.02; done' & wait";
 
-fn workspace() -> Dir {
+pub fn workspace() -> Dir {
     let dir = Dir::scratch();
     dir.sh("chown nobody .");
     dir
 }
 
-fn command(node: &Node, dir: &Dir, flags: &str, script: &str) -> Command {
+pub fn command(node: &Node, dir: &Dir, flags: &str, script: &str) -> Command {
     let mut command = node.command(&format!("{RUN} --write {dir} {flags} -- sh -c"));
     command.arg(script).current_dir(dir.to_string());
     command
 }
 
 /// Returns once the script has printed a line.
-fn start(command: &mut Command) -> Child {
+pub fn start(command: &mut Command) -> Child {
     let mut child = command
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
@@ -65,7 +68,7 @@ fn start(command: &mut Command) -> Child {
 }
 
 #[track_caller]
-fn assert_stopped(mut child: Child, dir: &Dir) {
+pub fn assert_stopped(mut child: Child, dir: &Dir) {
     wait_until("the command has ended", || child.try_wait().unwrap().is_some());
     let (ended, written) = (child.wait_with_output().unwrap(), dir.text("file"));
     assert_eq!(ended.status.code(), Some(137));
@@ -280,4 +283,34 @@ fn signal_to_the_group_stays_inside() {
     assert_eq!(neighbour.try_wait().unwrap(), None);
     neighbour.kill().unwrap();
     neighbour.wait().unwrap();
+}
+
+fn later_mount_does_not_appear() {
+    let (node, dir) = (Node::shared(), workspace());
+    // As under systemd, where mounts reach other namespaces unless those opt out.
+    crate::suites::names::rig::network::private_mounts();
+    sh(&format!("mount --bind {dir} {dir}; mount --make-shared {dir}"));
+    let mount = |name: &str| {
+        dir.sh(&format!("mkdir {name}; mount -t tmpfs tmpfs {name}; echo {name} >{name}/file"))
+    };
+    mount("early");
+    let script = "echo started; read go; cat early/file late/file; touch early/made late/made";
+    let child = start(&mut command(&node, &dir, "", script));
+    mount("late");
+    assert_eq!(child.wait_with_output().unwrap().stdout, b"early\n");
+    assert!(dir.has("early/made") && !dir.has("late/made"));
+}
+
+/// Promise 1. Its system calls have other numbers than those that the filter knows.
+fn program_of_32_bits_is_killed() {
+    let (node, dir) = (Node::stopped(), workspace());
+    let source = r#".globl _start
+        _start: mov $39, %eax; mov $name, %ebx; mov $0755, %ecx; int $0x80  # mkdir
+        mov %eax, %ebx; mov $1, %eax; int $0x80  # exit
+        name: .asciz "made"
+    "#;
+    dir.put("old.s", source);
+    dir.sh("as --32 -o old.o old.s; ld -m elf_i386 -o old old.o; ./old; rmdir made");
+    command(&node, &dir, "", "mkdir native && ./old").reply().exits(128 + libc::SIGSYS);
+    assert!(dir.has("native") && !dir.has("made"));
 }

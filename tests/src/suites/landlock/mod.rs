@@ -1,6 +1,6 @@
 //! Kernels without BPF LSM. The cases of full mode run again, and what only this mode has.
 
-mod fixed;
+pub mod fixed;
 
 use pass_tests::Test;
 

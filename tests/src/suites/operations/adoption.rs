@@ -1,14 +1,18 @@
 //! Sessions on processes that were running already, and sessions that only observe.
 
 use std::fs;
+use std::net::{SocketAddr, TcpStream};
+use std::time::Duration;
 
-use pass_tests::{Cgroup, DENIED, Node, Probe, Server, Test, guest, sh, test, wait_until};
+use pass_tests::{Cgroup, DENIED, Node, Op, Probe, Server, Test, guest, sh, test, wait_until};
 
 use super::LOCAL;
+use crate::suites::files::rig::{Actor, Dir};
 
 pub fn tests() -> Vec<Test> {
     vec![
         test(what_a_cgroup_has_open_already_needs_a_pass_too),
+        test(adopted_listener_datagram_socket_and_mapping_need_a_pass).on_demand(),
         test(session_covers_a_running_unit).under_systemd().on_one_kernel(),
         test(observing_lets_files_change_and_still_contains).on_one_kernel(),
     ]
@@ -35,6 +39,43 @@ fn what_a_cgroup_has_open_already_needs_a_pass_too() {
     writer.wait().unwrap();
     server.assert_received(&["before"]);
     assert_eq!(sh(&format!("cat {other} {granted}")), "before\nafter\n");
+}
+
+/// Promise 1.
+fn adopted_listener_datagram_socket_and_mapping_need_a_pass() {
+    let (node, cgroup, server) = (Node::shared(), Cgroup::create(), Server::udp(LOCAL));
+    let [granted, other] = [(); 2].map(|()| Dir::scratch());
+    let [mut kept, mut killed] = [&granted, &other].map(|dir| {
+        dir.put("file", "old");
+        let mut actor =
+            Actor::spawn(&mut cgroup.command(guest::TESTS), std::process::Stdio::piped()).at(dir);
+        actor.does("hold file");
+        actor.does("map");
+        actor
+    });
+    let [open, shut] = [8181, 8182].map(|port| SocketAddr::from(([127, 0, 0, 21], port)));
+    let _servers = [open, shut].map(|at| {
+        let serve = format!("httpd -f -p {at} -h {granted}");
+        let server = cgroup.command("busybox").args(serve.split(' ')).spawn().unwrap();
+        wait_until("it listens", || TcpStream::connect(at).is_ok());
+        server
+    });
+    let mut sender = cgroup.probe();
+    sender.udp(server.address, "before").unwrap();
+
+    let (name, path, port) = (guest::unique("adopted"), &cgroup.path, open.port());
+    let grants = format!("--write {granted} --listen {port} --net udp://{server}");
+    node.cli(&format!("session open {name} --cgroup {path} {grants}")).ok();
+    assert_eq!(killed.fatal_signal(), Some(libc::SIGKILL));
+    kept.does("store");
+    assert_eq!([granted.text("file"), other.text("file")], ["!ld", "old"]);
+
+    assert_eq!(sh(&format!("curl -sS -m 30 {open}/file")), "!ld");
+    TcpStream::connect_timeout(&shut, Duration::from_secs(3)).unwrap_err();
+
+    sender.call(Op::SendTo(server.address, "old socket".into())).unwrap_err();
+    sender.udp(server.address, "new socket").unwrap();
+    server.assert_received(&["before", "new socket"]);
 }
 
 /// Promise 1.

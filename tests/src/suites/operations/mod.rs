@@ -5,6 +5,7 @@ mod containers;
 mod hosts;
 mod monitoring;
 mod retention;
+pub mod runtime;
 mod upgrades;
 
 use pass_tests::Test;
@@ -18,6 +19,7 @@ pub fn tests() -> Vec<Test> {
         hosts::tests(),
         monitoring::tests(),
         retention::tests(),
+        runtime::tests(),
         upgrades::tests(),
     ];
     groups.into_iter().flatten().collect()

@@ -5,12 +5,16 @@ use std::{fs, os::unix::fs::FileExt as _};
 use pass_tests::{DENIED, Node, Server, Session, Test, guest, sh, test, wait_until};
 
 use super::LOCAL;
-use crate::suites::gateway::lab::{CURL, Lab};
+use crate::suites::{
+    files::rig::Mount,
+    gateway::lab::{CURL, Lab},
+};
 
 pub fn tests() -> Vec<Test> {
     vec![
         test(upgrade_keeps_streams_budgets_and_nonces).alone(),
         test(failed_upgrade_leaves_the_old_programs_enforcing).on_one_kernel(),
+        test(next_daemon_finishes_an_interrupted_upgrade).alone().on_demand().deadline(400),
         test(clients_get_errors_while_the_daemon_stays_away).on_any_kernel(),
     ]
 }
@@ -46,6 +50,38 @@ fn upgrade_keeps_streams_budgets_and_nonces() {
     assert_eq!(fs::read_to_string(&file).unwrap(), "written\n");
     assert_eq!(session.receipts().committed().with("target", &server).count(), 2);
     assert_eq!(session.receipts().committed().with("target", &file).count(), 1);
+    node.verify_log();
+}
+
+/// Promise 5. A write to a frozen disk holds the upgrade where the network's programs are the new
+/// ones, the LSM programs the old ones, and the session is paused.
+fn next_daemon_finishes_an_interrupted_upgrade() {
+    let (mut node, server, mount) = (Node::running(), Server::tcp(LOCAL), Mount::ext4(16));
+    let disk = &mount.0;
+    let session = node.session(&format!("--write {disk} --net {server} --ttl 30m"));
+    let (old, mut stream) = (guest::Programs::now(), session.probe());
+    stream.connect(server.address).unwrap();
+    node.stop();
+    sh(&format!("fsfreeze --freeze {disk}"));
+    let mut writer = session.cgroup.command("mkdir").arg(disk.path("made")).spawn().unwrap();
+
+    node.program = guest::other_build(1);
+    let mut daemon = node.command("daemon").spawn().unwrap();
+    let freeze = format!("{}/cgroup.freeze", session.cgroup.path);
+    let is_paused = || fs::read_to_string(&freeze).unwrap() == "1\n";
+    wait_until("the session is paused", is_paused);
+    daemon.kill().unwrap();
+    daemon.wait().unwrap();
+    sh(&format!("fsfreeze --unfreeze {disk}"));
+    assert!(is_paused(), "the upgrade was not interrupted");
+
+    node.start();
+    old.assert_replaced();
+    assert!(!is_paused() && writer.wait().unwrap().success() && disk.has("made"));
+    assert_confined(&session);
+    stream.write("kept").unwrap();
+    session.probe().tcp(server.address, "new").unwrap();
+    server.assert_received(&["kept", "new"]);
     node.verify_log();
 }
 

@@ -49,6 +49,10 @@ fn step_is_confined_and_leaves_its_proof() {
     desk.sh("mkdir ~/temp");
     desk.set("RUNNER_TEMP", &format!("{home}/temp"));
     desk.set("GITHUB_OUTPUT", &format!("{home}/temp/outputs"));
+    for name in ["GITHUB_ENV", "GITHUB_PATH"] {
+        desk.set(name, &format!("{home}/temp/{name}"));
+        desk.sh(&format!("echo earlier >> ${name}"));
+    }
     desk.set("PASS_AGENT_ROOT", &desk.node.root.clone());
     desk.set("PASS_ACTION_PROFILE", "rust");
     desk.set("PASS_ACTION_FLAGS", &format!("--write '.'\n--net {granted}"));
@@ -64,8 +68,15 @@ fn step_is_confined_and_leaves_its_proof() {
     assert!(export(&desk).contains(&granted.to_string()));
 
     for bad in [("FLAGS", "'--write"), ("FAIL_ON_DENY", "no"), ("PROGRAM", "absent"), ("RUN", "")] {
-        step(&[("RUN", &script), bad]).exits(2);
+        assert_eq!(obeyed(&step(&[("RUN", &script), bad]).exits(2)), ["error"]);
     }
+    let steering = "echo A=b >> $GITHUB_ENV || echo /tmp >> $GITHUB_PATH || echo ::add-path::/tmp
+        echo ::set-output name=copy::/tmp >&2; printf unfinished";
+    let reply = step(&[("RUN", steering)]).ok();
+    assert!(reply.stdout.contains("\n::add-path::/tmp\n::set-output"), "{reply:#?}");
+    assert_eq!(obeyed(&reply), [] as [&str; 0]);
+    assert_eq!([desk.read("temp/GITHUB_ENV"), desk.read("temp/GITHUB_PATH")], ["earlier\n"; 2]);
+
     let script = format!(
         "fetch -s http://{other}/ || touch ~/outside || sudo -n true || echo >> $GITHUB_OUTPUT || echo held"
     );
@@ -74,6 +85,21 @@ fn step_is_confined_and_leaves_its_proof() {
     held(step(&[("RUN", &format!("{script}; rm step.sh"))]).exits(3));
     assert!(export(&desk).contains(&other.to_string()));
     assert_eq!((granted.arrivals(), other.arrivals()), (1, 0));
+}
+
+/// The workflow commands that a runner would act on. It must be listening again at the end.
+fn obeyed(reply: &Reply) -> Vec<&str> {
+    let (mut commands, mut awaited) = (Vec::new(), None);
+    let lines = reply.stdout.lines().chain(reply.stderr.lines());
+    for (command, value) in lines.filter_map(|line| line.strip_prefix("::")?.split_once("::")) {
+        match awaited {
+            Some(token) => awaited = (command != token).then_some(token),
+            None if command == "stop-commands" => awaited = Some(value),
+            None => commands.push(command),
+        }
+    }
+    assert_eq!(awaited, None, "{reply:#?}");
+    commands
 }
 
 /// The action's second step. Returns the bundle, which the runner's user has verified.
