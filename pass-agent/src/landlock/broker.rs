@@ -94,10 +94,11 @@ impl Broker {
     fn blocking<T>(self: &Arc<Self>, work: impl FnOnce() -> T) -> T {
         if self.idle.fetch_sub(1, SeqCst) == 1 && self.threads.fetch_add(1, SeqCst) < MAX_THREADS {
             let broker = self.clone();
-            self.idle.fetch_add(
-                std::thread::Builder::new().spawn(|| broker.work()).map_or(0, |_| 1),
-                SeqCst,
-            );
+            // Counted before it starts, or it could block as the last one without knowing that.
+            self.idle.fetch_add(1, SeqCst);
+            if std::thread::Builder::new().spawn(|| broker.work()).is_err() {
+                self.idle.fetch_sub(1, SeqCst);
+            }
         }
         let result = work();
         self.idle.fetch_add(1, SeqCst);
