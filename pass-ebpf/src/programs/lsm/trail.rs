@@ -426,6 +426,9 @@ impl Trail {
             let start = sys::opaque(self.text_len) as usize % 4096;
             name.read_into(&mut self.text[start..][..len]);
             self.text_len += len as u64;
+        } else {
+            // A shorter name further down would fit, and make this the path of another file.
+            self.text_limit = 0;
         }
         hash_name(self, len as u64)
     }
