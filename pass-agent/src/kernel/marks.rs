@@ -61,7 +61,8 @@ impl MarkTable {
         let marks = self.sessions.entry(session).or_default();
         let new = more.0.keys().filter(|key| !marks.0.contains_key(key)).count();
         let total = marks.0.len() + new;
-        Reason::CapacityExceeded.when(total > PER_SESSION || total > RESERVED && shared + new > MARK_SLOTS / 2, || {
+        let newly_shared = new.min(total.saturating_sub(RESERVED));
+        Reason::CapacityExceeded.when(total > PER_SESSION || shared + newly_shared > MARK_SLOTS / 2, || {
             format!("a session can grant and protect {PER_SESSION} paths, and a node {}; grant trees in place of files", MARK_SLOTS / 2)
         })?;
         for (id, mark) in
