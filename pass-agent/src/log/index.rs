@@ -172,3 +172,29 @@ fn shrink(mut filter: Vec<u8>) -> Vec<u8> {
     }
     filter
 }
+
+#[cfg(test)]
+mod tests {
+    use pass_common::reason::Reason;
+
+    use super::*;
+    use crate::log::sample::{Sample, receipt};
+
+    #[test]
+    fn an_index_stops_at_a_mebibyte_and_then_spares_fewer_reads() {
+        let false_yeses = |words: usize| {
+            let mut log = Sample::new();
+            let target: String = (0..words).map(|word| format!("{word} ")).collect();
+            log.receipt("work", receipt("open", &target, Reason::NoPass));
+            log.rotate();
+            let index = Index::open(log.path(), 1).unwrap();
+            let holds = |word: &usize| index.may_hold(Key::Words(&word.to_string()));
+            assert_eq!(index.head.filter_len, 1 << 20);
+            assert!((0..words).step_by(1000).all(|word| holds(&word)));
+            (words..words + 2000).filter(holds).count()
+        };
+        // A word gives two keys.
+        let counts = [150_000, 600_000].map(false_yeses);
+        assert!(matches!(counts, [..5, 40..400]), "{counts:?}");
+    }
+}

@@ -226,7 +226,7 @@ fn read_line(reader: &mut impl BufRead, line: &mut Vec<u8>) -> Result<bool> {
         let len = end.map_or(buffer.len(), |end| end + 1);
         line.extend_from_slice(&buffer[..len]);
         reader.consume(len);
-        ensure!((line.len() as u64) < MAX_LINE, "a line is longer than 1 GiB");
+        ensure!(line.len() as u64 <= MAX_LINE, "a line is longer than 1 GiB");
         if end.is_some() || len == 0 {
             return Ok(line.last() == Some(&b'\n'));
         }
@@ -264,6 +264,19 @@ mod tests {
         };
         assert_eq!(read_after_pruning(128).unwrap(), 130);
         assert!(read_after_pruning(129).unwrap_err().to_string().contains("try again"));
+    }
+
+    #[test]
+    fn a_line_has_a_gibibyte_at_most() {
+        // One buffer for both, since touching that much memory is what takes the time.
+        let (chunk, mut line) = (vec![b'x'; 1 << 20], Vec::with_capacity(1 << 30 | 1));
+        let mut read = |end: &'static [u8]| {
+            let start: Box<dyn BufRead> = Box::new(&chunk[1..]);
+            let text = (1..1024).fold(start, |text, _| Box::new(text.chain(&chunk[..])));
+            read_line(&mut text.chain(end), &mut line)
+        };
+        assert!(read(b"\n").unwrap());
+        assert_eq!(read(b"x\n").unwrap_err().to_string(), "a line is longer than 1 GiB");
     }
 
     #[test]

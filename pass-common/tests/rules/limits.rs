@@ -38,6 +38,32 @@ fn a_day_ends_at_midnight_in_its_zone() {
 }
 
 #[test]
+fn daily_totals_and_expired_credentials_are_kept_for_400_days() {
+    const DAY: u32 = 24 * 3600;
+    let node = &mut limited(json!({"daily": 1}));
+    let mut totals_after = |days| {
+        for _ in 0..days {
+            assert_eq!(pay(node, 1.0), Authorized);
+            node.wait(DAY);
+        }
+        node.state.prune(node.now);
+        let totals = node.state.daily.values().next().unwrap();
+        (totals.len(), totals.keys().next().unwrap().to_string())
+    };
+    assert_eq!(totals_after(400), (400, "2027-01-15".into()));
+    assert_eq!(totals_after(1), (400, "2027-01-16".into()));
+
+    let mut node = Node::new();
+    node.credential("agent", "audited", 0);
+    let held_after = |seconds| {
+        node.wait(seconds);
+        node.state.prune(node.now);
+        node.state.credentials["agent"].len()
+    };
+    assert_eq!([400 * DAY - 1, 1].map(held_after), [1, 0]);
+}
+
+#[test]
 fn an_aggregate_key_is_one_total_across_mandates_and_sessions() {
     let mut node = Node::new();
     for (name, key, expected) in

@@ -1,13 +1,16 @@
 //! The rows of `docs/limits.md`, each tried at its limit and past it, under a cap on memory.
 
 mod api;
+mod files;
 mod gateway;
 mod group;
 mod mandates;
 mod mcp;
+mod names;
 mod network;
 mod reviews;
 mod rig;
+mod rings;
 mod rows;
 mod sessions;
 mod upstream;
@@ -19,6 +22,7 @@ use pass_tests::Test;
 pub fn tests() -> Vec<Test> {
     // Those that wait for timeouts first, so that the others fill in beside them.
     let groups = [
+        sessions::tests(),
         webhooks::tests(),
         upstream::tests(),
         api::tests(),
@@ -28,7 +32,10 @@ pub fn tests() -> Vec<Test> {
         mandates::tests(),
         reviews::tests(),
         network::tests(),
-        sessions::tests(),
+        names::tests(),
+        rings::tests(),
     ];
-    groups.into_iter().flatten().map(|test| test.on_any_kernel().on_demand()).collect()
+    let anywhere = groups.into_iter().flatten().map(Test::on_any_kernel);
+    let in_a_guest = files::tests().into_iter().map(Test::on_one_kernel);
+    anywhere.chain(in_a_guest).map(Test::on_demand).collect()
 }

@@ -2,24 +2,27 @@
 
 use std::collections::BTreeSet;
 use std::net::{TcpStream, UdpSocket};
+use std::time::Instant;
 use std::{fs, thread};
 
 use nix::sched::{CloneFlags, unshare};
 use pass_tests::{Op, Server, Test, guest, sh, test, wait_until};
 
 use super::rig::{capped, inside, under};
+use super::rings::while_stopped;
 use super::rows::{MOMENT, Outcome, assert_fills, assert_sizes, stretched};
 use crate::suites::names::rig::dns::{self, A};
 
 /// In a session, the kernel turns this into the daemon's.
 const RESOLVER: &str = "127.0.0.1:53";
-const NOTHING: &str = "allow = []";
+pub const NOTHING: &str = "allow = []";
 
 pub fn tests() -> Vec<Test> {
     vec![
         test(a_long_or_double_query_is_dropped_and_counted),
         test(lookups_and_connections_queue_beyond_64),
         test(a_session_has_dns_in_16_namespaces),
+        test(a_new_namespace_waits_for_the_daemon_a_second_in_ten),
         test(search_lists_are_read_and_remembered_only_so_far),
         test(a_udp_socket_remembers_32_destinations),
     ]
@@ -110,6 +113,29 @@ fn a_session_has_dns_in_16_namespaces() {
     });
 }
 
+fn a_new_namespace_waits_for_the_daemon_a_second_in_ten() {
+    let node = capped("");
+    let session = under(&node, NOTHING);
+    unshare(CloneFlags::CLONE_NEWNET).unwrap();
+    sh("ip link set lo up");
+    let socket = inside(&session.cgroup, || UdpSocket::bind("127.0.0.1:0").unwrap());
+    let waits = while_stopped(&node, || {
+        let start = Instant::now();
+        [0, 2, 9, 11].map(|second| {
+            thread::sleep((second * MOMENT).saturating_sub(start.elapsed()));
+            let (asked, refusal) = (Instant::now(), socket.connect(RESOLVER).unwrap_err());
+            assert_eq!(refusal.raw_os_error(), Some(libc::ECONNREFUSED));
+            asked.elapsed().as_millis()
+        })
+    });
+    // On a fast CPU the kernel's bound on a loop ends the wait before the second does.
+    assert!(matches!(waits, [100..1500, ..100, ..100, 100..1500]), "{waits:?}");
+    inside(&session.cgroup, || {
+        wait_until("the daemon comes", || socket.connect(RESOLVER).is_ok());
+        exchange(&socket, &dns::query("any.test", A)).unwrap();
+    });
+}
+
 fn search_lists_are_read_and_remembered_only_so_far() {
     let settings = guest::file("");
     let node = capped(&format!("resolv_conf = '{settings}'"));
@@ -152,13 +178,13 @@ fn a_udp_socket_remembers_32_destinations() {
     assert_eq!(server.arrivals(), 98);
 }
 
-fn resolver() -> UdpSocket {
+pub fn resolver() -> UdpSocket {
     let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
     socket.connect(RESOLVER).unwrap();
     socket
 }
 
-fn exchange(socket: &UdpSocket, query: &[u8]) -> Outcome<Vec<u8>> {
+pub fn exchange(socket: &UdpSocket, query: &[u8]) -> Outcome<Vec<u8>> {
     let mut reply = [0; 512];
     socket.set_read_timeout(Some(2 * MOMENT)).unwrap();
     let len = socket.send(query).and_then(|_| socket.recv(&mut reply)).map_err(dropped)?;

@@ -129,7 +129,8 @@ impl Actor {
         self.stderr.take().expect("it is piped").join().unwrap()
     }
 
-    fn ask(&mut self, request: &str) -> Option<Outcome> {
+    /// `None` if the probe dies first.
+    pub fn ask(&mut self, request: &str) -> Option<Outcome> {
         self.child.stdin.as_mut()?.write_all(format!("{request}\n").as_bytes()).ok()?;
         let mut line = String::new();
         self.answers.read_line(&mut line).ok()?;

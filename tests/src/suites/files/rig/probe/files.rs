@@ -1,5 +1,6 @@
 //! Requests on files and programs.
 
+use std::ffi::CString;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, IntoRawFd};
@@ -25,6 +26,14 @@ pub fn perform(verb: &str, args: &Arguments, held: &mut Held) -> io::Result<u64>
     let (name, file) = (c"user.note".as_ptr(), held.file);
     match verb {
         "pid" => Ok(process::id().into()),
+        // Another request so many times, with the round's number in place of `#`.
+        "repeat" => (0..args.number(0)).try_fold(0, |_, round| {
+            let numbered = |word: &CString| {
+                CString::new(word.to_str().unwrap().replace('#', &round.to_string())).unwrap()
+            };
+            let rest = Arguments(args.0[2..].iter().map(numbered).collect());
+            perform(args.0[1].to_str().unwrap(), &rest, held)
+        }),
         "cd" => done(env::set_current_dir(path(0))),
         "read" => File::open(path(0))?.read(&mut [0; 512]).map(|length| length as u64),
         "list" => Ok(fs::read_dir(path(0))?.count() as u64),
