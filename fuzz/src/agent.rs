@@ -37,6 +37,11 @@ pub mod environment {
 }
 
 pub mod protocol {
+    pub struct Source {
+        pub stem: String,
+        pub texts: Vec<String>,
+    }
+
     pub struct SessionView {
         pub home: Option<std::path::PathBuf>,
         pub binding: pass_common::pass::Binding,

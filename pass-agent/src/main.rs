@@ -14,6 +14,7 @@ mod log;
 mod mandate_file;
 
 mod fleet;
+mod installed;
 mod plan;
 mod vault;
 

@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    io::{ErrorKind, Read as _},
+    io::Read as _,
     os::unix::fs::{FileTypeExt as _, MetadataExt as _, OpenOptionsExt as _},
     path::{Path, PathBuf},
 };
@@ -11,10 +11,10 @@ use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use pass_common::mandate::{self, Ceiling, Mandate};
 
 use crate::{
-    config::{Config, Paths},
+    config::Config,
     profiles,
     protocol::{SessionView, Source},
-    sys::{self, process::callers_home},
+    sys::process::callers_home,
 };
 
 const MAX_INCLUDE_DEPTH: usize = 8;
@@ -125,29 +125,6 @@ pub fn load(path: &Path, variables: &Variables) -> Result<Mandate> {
     complete(mandate, stem(path), variables).with_context(|| format!("in {}", path.display()))
 }
 
-/// The mandate that a container names: the fleet's, or else the node's own.
-pub fn load_installed(paths: &Paths, name: &str, variables: &Variables) -> Result<Mandate> {
-    check_name(name)?;
-    match std::fs::read(paths.shared_mandates().join(name)) {
-        Err(error) if error.kind() == ErrorKind::NotFound => {}
-        shared => return load_source(&serde_json::from_slice(&shared?)?, variables),
-    }
-    let directory = paths.config.with_file_name("mandates");
-    let files = ["toml", "json"].map(|kind| directory.join(format!("{name}.{kind}")));
-    let file = files.iter().find(|file| file.exists());
-    let missing = || format!("there is no mandate {name:?}; install it as {}", files[0].display());
-    load(file.with_context(missing)?, variables)
-}
-
-pub fn check_name(name: &str) -> Result<()> {
-    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
-    ensure!(
-        (1..=200).contains(&name.len()) && !name.starts_with('.') && name.bytes().all(is_plain),
-        "{name:?} cannot name a mandate; use up to 200 letters, digits, dots, dashes and underscores"
-    );
-    Ok(())
-}
-
 pub fn read_source(path: &Path) -> Result<Source> {
     let mut reading = Reading::new();
     load_within(path, &Variables::for_checking(), &mut reading, 0)?;
@@ -162,31 +139,6 @@ pub fn load_source(Source { stem, texts }: &Source, variables: &Variables) -> Re
     let mut mandate = parts.next().context("the mandate has no text")??;
     parts.try_for_each(|part| mandate.absorb(part?).map_err(|why| anyhow!(why)))?;
     complete(mandate, stem.clone(), variables)
-}
-
-/// Returns the mandate's name.
-pub fn check_source(source: &Source, config: &Config) -> Result<String> {
-    let policy = config.compile(load_source(source, &Variables::for_checking())?);
-    policy.map_err(|why| anyhow!(why))?.mandate.id().context("the mandate has no name")
-}
-
-/// Installs the fleet's mandate of this name, or removes it.
-pub fn share(paths: &Paths, name: &str, source: Option<&Source>) -> Result<()> {
-    check_name(name)?;
-    let directory = paths.shared_mandates();
-    std::fs::create_dir_all(&directory)?;
-    let file = directory.join(name);
-    match source {
-        Some(source) => drop(sys::publish(&file, |file| Ok(serde_json::to_writer(file, source)?))?),
-        None if file.exists() => std::fs::remove_file(file)?,
-        None => {}
-    }
-    Ok(File::open(directory)?.sync_all()?)
-}
-
-pub fn remove_shared(paths: &Paths) -> Result<()> {
-    let directory = paths.shared_mandates();
-    Ok(if directory.exists() { std::fs::remove_dir_all(directory) } else { Ok(()) }?)
 }
 
 fn stem(path: &Path) -> String {

@@ -16,6 +16,10 @@ pub fn run() -> Result<()> {
     let all = format!("--workspace --all-targets --release {QUICK}");
     cargo(&format!("check {all} --locked")).run()?;
     cargo(&format!("clippy {all} --features pass-bench/biscuit -- -D warnings")).run()?;
+    cargo("clippy --locked --manifest-path fuzz/Cargo.toml --target-dir")
+        .arg(host::target_dir().join("fuzz"))
+        .args(["--", "-D", "warnings"])
+        .run()?;
     cargo("clippy -p pass-ebpf --target bpfel-unknown-none -Zbuild-std=core --profile bpf")
         .env("RUSTC_BOOTSTRAP", "1")
         .arg("--target-dir")

@@ -17,7 +17,7 @@ use serde_json::value::RawValue;
 use super::{Admin, Call, Node, Reply, json};
 use crate::{
     fleet::{Answer, Fact, Fleet, Forwarded},
-    mandate_file,
+    installed,
     protocol::*,
 };
 
@@ -96,17 +96,15 @@ impl<N: Node> Admin<N> {
             (&Method::POST, DISTRUST) => spread(0, Fact::Distrust(call.parse()?)).await,
             (&Method::POST, INSTALL) => {
                 let SharedMandate { name, source } = call.parse()?;
-                mandate_file::check_name(&name)?;
+                installed::check_name(&name)?;
                 source.iter().try_for_each(|source| {
-                    mandate_file::check_source(source, &self.flows.planner.config.borrow())
-                        .map(drop)
+                    installed::check_source(source, &self.flows.planner.config.borrow()).map(drop)
                 })?;
                 spread(0, Fact::Mandate { name, source }).await
             }
             (&Method::POST, AMEND) => {
                 let source: Source = call.parse()?;
-                let name =
-                    mandate_file::check_source(&source, &self.flows.planner.config.borrow())?;
+                let name = installed::check_source(&source, &self.flows.planner.config.borrow())?;
                 let mut sessions = self.sessions_everywhere(fleet).await?;
                 sessions.retain(|session| session.mandate.as_ref() == Some(&name));
                 ensure!(

@@ -11,6 +11,7 @@ use super::Flows;
 use crate::{
     engine::Engine,
     fleet::{Fact, Fleet, Published},
+    installed,
     mandate_file::{self, Variables},
     protocol::{Source, UpdateSession},
 };
@@ -40,7 +41,7 @@ impl Flows {
                 Fact::Amendment { name, source } => self.amend(&name, source).await,
                 Fact::Mandate { name, source } => {
                     self.plan(move |planner| {
-                        mandate_file::share(&planner.paths, &name, source.as_ref())
+                        installed::share(&planner.paths, &name, source.as_ref())
                     })
                     .await??;
                     Ok(())

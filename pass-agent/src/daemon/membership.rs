@@ -16,7 +16,7 @@ use crate::{
     api::{Admin, Flows, Node},
     engine::{Dispatch, Engine},
     fleet::Fleet,
-    log, mandate_file,
+    installed, log,
     protocol::ReviewView,
     sys,
 };
@@ -96,7 +96,7 @@ impl<N: Node> FleetNode<N> {
         if arrival.has_gone_back {
             tracing::error!("etcd has lost data, so the unbound passes issued so far are refused");
             fleet.distrust_the_past().await?;
-            mandate_file::remove_shared(&self.flows.planner.paths)?;
+            installed::remove_shared(&self.flows.planner.paths)?;
         }
         let (afresh, since) = (arrival.has_gone_back, arrival.since);
         let joined = (arrival.is_new || afresh).then(|| News::Joined {

@@ -75,7 +75,7 @@ impl Engine {
         let Some(timeout) = self.config.fleet.as_ref().map(|fleet| fleet.timeout.0) else {
             if self.state.fleet.is_some() {
                 self.note(News::Left);
-                crate::mandate_file::remove_shared(&self.paths)?;
+                crate::installed::remove_shared(&self.paths)?;
             }
             return Ok(None);
         };

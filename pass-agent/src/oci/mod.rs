@@ -26,8 +26,8 @@ use self::{call::Call, pod::PodContainer, spec::Spec};
 use crate::{
     client::Client,
     config::{Config, Paths},
-    environment,
-    mandate_file::{self, Variables},
+    environment, installed,
+    mandate_file::Variables,
     protocol::{self, CloseSession, Denials, OpenSession, SessionView, Status},
     sys::{self, cgroup::Hierarchy, mounts::Mount},
     text,
@@ -123,12 +123,12 @@ fn create(
     member: Option<&PodContainer>,
 ) -> Result<ExitCode> {
     let (id, name) = (call.id(), session_name(call.id()));
-    mandate_file::check_name(id).map_err(|_| {
+    installed::check_name(id).map_err(|_| {
         anyhow::anyhow!("a container is named with letters, digits, dots, dashes and underscores")
     })?;
     let (home, workspace) = (spec.home(), spec.working_directory());
     let variables = Variables { home: Some(home.clone()), workspace: Some(workspace.clone()) };
-    let mandate = mandate_file::load_installed(paths, mandate_name, &variables)?;
+    let mandate = installed::load(paths, mandate_name, &variables)?;
     let mandate = if member.is_some_and(PodContainer::is_pause) {
         Mandate { name: Some("pause container".into()), ..Mandate::default() }
     } else {

@@ -134,6 +134,8 @@ fn charge(tag: &mut Tag, new: u32, patient: Option<&SkBuffContext>) -> bool {
             return true;
         }
         Some(_) if patient.is_some_and(packet::has_segments_in_flight) => return false,
+        // TCP has joined segments past 64 KiB, and probes with a single one if they cannot leave.
+        Some(grant) if patient.is_some() && grant.bytes.get() as i64 > 1 << 16 => return false,
         Some(_) => Outcome::BytesSpent,
         None => Outcome::Ended,
     };
