@@ -10,7 +10,40 @@ use std::{
 };
 
 use anyhow::{Context as _, Result, ensure};
-use nix::sys::signal::{self, SigHandler, Signal};
+use nix::{
+    sched::{CpuSet, sched_getaffinity, sched_setaffinity},
+    sys::signal::{self, SigHandler, Signal},
+    unistd::Pid,
+};
+
+/// Keeps the calling thread on one core until it is dropped.
+pub struct Core {
+    allowed: CpuSet,
+}
+
+impl Core {
+    pub fn first() -> nix::Result<Self> {
+        Self::take(0..CpuSet::count())
+    }
+
+    pub fn last() -> nix::Result<Self> {
+        Self::take((0..CpuSet::count()).rev())
+    }
+
+    fn take(mut cores: impl Iterator<Item = usize>) -> nix::Result<Self> {
+        let (allowed, mut one) = (sched_getaffinity(THIS_THREAD)?, CpuSet::new());
+        one.set(cores.find(|core| allowed.is_set(*core) == Ok(true)).unwrap_or(0))?;
+        sched_setaffinity(THIS_THREAD, &one).map(|()| Self { allowed })
+    }
+}
+
+impl Drop for Core {
+    fn drop(&mut self) {
+        let _ = sched_setaffinity(THIS_THREAD, &self.allowed);
+    }
+}
+
+const THIS_THREAD: Pid = Pid::from_raw(0);
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 

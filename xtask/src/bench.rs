@@ -35,6 +35,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 }
 
 fn natively(bench: &Path, agent: &Path, filter: &str) -> Result<ExitCode> {
+    setup::on_demand::bench_tools()?;
     let mut command = host::as_root(bench);
     command.env("PATH", host::search_path()).arg("native").arg(agent).arg(filter);
     command.arg("--etcd").arg(setup::etcd()?.join("usr/bin/etcd")).arg("--sources").arg(ring()?);

@@ -64,6 +64,8 @@ impl Job {
             Work::Open => Order::default(),
             Work::Transfer(order) => order,
         };
+        // Two ends on one core get half the rate, and the scheduler would choose at random.
+        let _core = (order.bytes() > 0).then(crate::host::Core::last).transpose()?;
         // The lookup has a measure of its own, and a proxy answers it from a cache too.
         let address = self.proxy.map_or_else(|| self.look_up(), Ok)?;
         let hello = (self.port == TLS_PORT).then(|| client_hello(&self.host));

@@ -8,10 +8,6 @@ use std::{
 };
 
 use anyhow::{Context as _, Result, ensure};
-use nix::{
-    sched::{CpuSet, sched_getaffinity, sched_setaffinity},
-    unistd::Pid,
-};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -23,6 +19,7 @@ use super::{
     server::{GRANTED, PLAIN_PORT, UNGRANTED},
 };
 use crate::{
+    host::Core,
     rounds::{Samples, interleave, repeat, time},
     table::{Bound::AtMost, Table},
     worker::{self, Worker},
@@ -132,7 +129,8 @@ impl Job {
         if !self.is_flood {
             return self.sample();
         }
-        take_last_core()?;
+        // Every flood takes the same core as the baseline's loop.
+        let _core = Core::last()?;
         let (seconds, count) = time(|| self.flood())?;
         Ok(vec![count as f64 / seconds])
     }
@@ -218,13 +216,4 @@ fn requests(connections: u64, period: Duration) -> Result<Samples> {
     let mut each = gateway::client::Job { work, path: "/".into(), proxy: None }.run()?;
     each.pop();
     Ok(each)
-}
-
-/// Every flood takes the same core as the baseline's loop.
-fn take_last_core() -> Result<()> {
-    let (this, mut last) = (Pid::from_raw(0), CpuSet::new());
-    let allowed = sched_getaffinity(this)?;
-    let core = (0..CpuSet::count()).rfind(|core| allowed.is_set(*core) == Ok(true));
-    last.set(core.context("no core is allowed")?)?;
-    Ok(sched_setaffinity(this, &last)?)
 }

@@ -122,6 +122,7 @@ fn serve(mut stream: TcpStream) -> io::Result<()> {
         body = read_record(&mut stream)?.1;
     }
     let [up, down] = body[..] else { return Err(io::ErrorKind::InvalidData.into()) };
+    let _core = (up > 0 || down > 0).then(crate::host::Core::first).transpose()?;
     receive_chunks(&mut stream, up)?;
     send_chunks(&mut stream, down)?;
     stream.write_all(&[1])

@@ -174,24 +174,31 @@ impl Feed<'_> {
                 break;
             };
             let puts = message.events().iter().filter(|event| event.event_type() == EventType::Put);
-            let written: Vec<_> = puts.filter_map(|event| event.kv().cloned()).collect();
+            let is_unread = |entry: &&KeyValue| entry.mod_revision() > self.revision;
+            let written: Vec<_> =
+                puts.filter_map(|event| event.kv()).filter(is_unread).cloned().collect();
             if let Some(last) = written.last() {
                 self.revision = last.mod_revision();
                 return Ok(written);
             }
         }
         let (store, prefix, member) = (self.store, &self.prefix, self.store.client.subscribe());
+        // Before the reading, and from now on. A watch that starts in the past waits for etcd's
+        // next round of catching up, which comes every 100 ms.
+        let watch = async |client: Client| {
+            let mut client = client.watch_client().max_decoding_message_size(usize::MAX);
+            let mut stream =
+                client.watch(&**prefix, Some(WatchOptions::new().with_prefix())).await?;
+            let is_made = stream.message().await?.is_some_and(|it| it.created() && !it.canceled());
+            is_made.then_some(stream).ok_or(etcd_client::Error::WatchError("it was refused".into()))
+        };
+        let stream = store.call(watch).await?;
         // etcd pages faster with no filter.
         let newer = if self.revision > 0 { self.revision + 1 } else { 0 };
         let (mut written, revision) =
             store.list(prefix, GetOptions::new().with_min_mod_revision(newer)).await?;
         written.sort_by_key(KeyValue::mod_revision);
-        let options = WatchOptions::new().with_prefix().with_start_revision(revision + 1);
-        let watch = async |client: Client| {
-            let mut client = client.watch_client().max_decoding_message_size(usize::MAX);
-            client.watch(&**prefix, Some(options.clone())).await
-        };
-        (self.stream, self.revision) = (Some((store.call(watch).await?, member)), revision);
+        (self.stream, self.revision) = (Some((stream, member)), revision);
         Ok(written)
     }
 }

@@ -1,4 +1,4 @@
-//! What only `dist` and the long suites need. Each part is fetched when it is first asked for.
+//! What only `dist`, `bench` and the long suites need. Each part is fetched when it is first asked for.
 
 use std::path::PathBuf;
 
@@ -29,4 +29,11 @@ pub fn arm64_guest(kernel: Kernel) -> Result<()> {
 pub fn container_engines() -> Result<PathBuf> {
     let _turn = take_turn()?;
     apt::unpack("container-engines", &ENGINES)
+}
+
+/// Unless an engine has brought its own runc.
+pub fn bench_tools() -> Result<()> {
+    let _turn = take_turn()?;
+    let is_missing = |name: &&str| crate::host::tool(name).arg("--version").output().is_err();
+    apt::install(["bpftool", "runc"].into_iter().filter(is_missing))
 }
