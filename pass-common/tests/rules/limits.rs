@@ -26,8 +26,11 @@ fn totals_are_exact() {
 fn a_day_ends_at_midnight_in_its_zone() {
     // The node starts at 08:00 UTC.
     for (zone, hours) in [(None, 16), (Some("Asia/Tokyo"), 7), (Some("America/New_York"), 21)] {
-        let node =
-            &mut Node::under(&json!({"actions": "pay", "limits": {"daily": 1}, "timezone": zone}));
+        let mut mandate = json!({"actions": "pay", "limits": {"daily": 1}});
+        if let Some(zone) = zone {
+            mandate["timezone"] = zone.into();
+        }
+        let node = &mut Node::under(&mandate);
         assert_eq!(pay(node, 1.0), Authorized);
         node.wait(hours * 3600 - 1);
         node.restart();

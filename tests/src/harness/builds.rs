@@ -61,6 +61,12 @@ impl Programs {
         Self(std::iter::successors(next(&0), next).filter(is_counted).collect())
     }
 
+    /// How many of these, which were not there `before`, the kernel still has. An earlier test's
+    /// may be leaving meanwhile.
+    pub fn left_since(&self, before: &Self) -> usize {
+        self.0.intersection(&Self::now().0).filter(|id| !before.0.contains(id)).count()
+    }
+
     /// Waits until some of these have gone, and as many new ones have come.
     #[track_caller]
     pub fn assert_replaced(&self) {

@@ -58,8 +58,14 @@ fn unit_has_no_spare_capability() {
             "CapabilityBoundingSet=CAP_BPF CAP_PERFMON\nCapabilityBoundingSet=~{capability}"
         ));
         systemctl("reset-failed").ok();
-        systemctl("restart").ok();
-        assert!(!duty(&service.node), "the daemon can do without {capability}");
+        if ["cap_net_admin", "cap_sys_admin"].contains(&capability) {
+            systemctl("restart").fails();
+            let journal = program("journalctl", "--lines 20 --unit pass-agent").stdout;
+            assert!(journal.contains("lacks CAP_SYS_ADMIN or CAP_NET_ADMIN"), "{journal}");
+        } else {
+            systemctl("restart").ok();
+            assert!(!duty(&service.node), "the daemon can do without {capability}");
+        }
     }
 }
 

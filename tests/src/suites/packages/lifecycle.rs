@@ -160,16 +160,17 @@ fn newer_deb() -> String {
 }
 
 fn removal_lifts_enforcement_and_only_a_purge_deletes_the_log() {
-    let programs = Programs::now();
+    let before = Programs::now();
     let (service, server) = (Service::from_deb(), Server::tcp(LOCAL));
     let files = dpkg("--listfiles pass-agent").ok().stdout;
     let mut probe = service.node.session("").probe();
     assert_eq!(probe.tcp(server.address, "confined"), DENIED);
-    assert_ne!(Programs::now(), programs);
+    let loaded = Programs::now();
+    assert_ne!(loaded.left_since(&before), 0);
 
     assert!(dpkg("--remove pass-agent").ok().stdout.contains("stay in /var/lib/pass-agent"));
     // It frees a link a moment after its pin has gone.
-    wait_until("the kernel has none of our programs", || Programs::now() == programs);
+    wait_until("the kernel has none of our programs", || loaded.left_since(&before) == 0);
     probe.tcp(server.address, "free").unwrap();
     server.assert_received(&["free"]);
     assert_eq!(property("LoadState"), "not-found");
